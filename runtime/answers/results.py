@@ -43,5 +43,21 @@ class Reply:
     text: str
     tokens: tuple[Token, ...]
     finish_reason: str
-    """`stop` if the model ended its turn, `length` if it ran out of tokens."""
+    """`stop` if the model ended its turn or wrote a stop string, `length` if it ran out of tokens."""
     usage: Usage
+    reasoning: str = ""
+    """What a thinking model wrote before its answer."""
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one token adds to a reply. The texts of all deltas, joined, are the reply's."""
+
+    text: str
+    """Empty while a character is incomplete, or may be the start of a stop string."""
+    reasoning: str
+    token: Token
+    finish_reason: str | None
+    """None until the last."""
+    usage: Usage
+    """So far."""

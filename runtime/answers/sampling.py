@@ -23,6 +23,11 @@ class Sampling:
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    """These two count the reply's tokens."""
+    repetition_penalty: float = 1.0
+    """This counts the prompt's too."""
 
     def __post_init__(self) -> None:
         _check("temperature", self.temperature, 0, 2)
@@ -31,6 +36,9 @@ class Sampling:
         _check("min_p", self.min_p, 0, 1)
         _check("seed", 0 if self.seed is None else self.seed, -(2**63), 2**64 - 1, whole=True)
         _check("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS, whole=True)
+        _check("presence_penalty", self.presence_penalty, -2, 2)
+        _check("frequency_penalty", self.frequency_penalty, -2, 2)
+        _check("repetition_penalty", self.repetition_penalty, 0.01, 100)
         if not isinstance(self.logit_bias, Mapping):
             raise InputError(f"logit_bias must map token ids to numbers, not {self.logit_bias!r}.", "logit_bias")
         for bias in self.logit_bias.values():

@@ -6,11 +6,12 @@ from msgspec import Struct
 
 from runtime.inputs.layouts.qwen3_vl import Qwen3VLLayout
 from runtime.inputs.layouts.smolvlm import SmolVLMLayout
+from runtime.inputs.layouts.text import TextLayout
 
 FORMAT = 1
 ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 
-Layout = Qwen3VLLayout | SmolVLMLayout
+Layout = Qwen3VLLayout | SmolVLMLayout | TextLayout
 
 
 class Spec(Struct, frozen=True, array_like=True):
@@ -86,6 +87,8 @@ class Model(Struct, frozen=True):
     end_tokens: tuple[int, ...]
     template_tokens: dict[str, str]
     """What the chat template may read as `bos_token`, `eos_token` and so on."""
+    sampling: dict[str, float] = {}
+    """The checkpoint's own defaults for generation, by their names in a request."""
 
     @property
     def title(self) -> str:
@@ -96,6 +99,8 @@ class Limits(Struct, frozen=True):
     text_tokens: int
     shortest_prefix: int
     """Keeping less text than this saves less than attending to it under a mask costs."""
+    context: int = 0
+    """The most tokens of a prompt and its reply together. 0 in a package that does not generate."""
 
 
 class Manifest(Struct, frozen=True):

@@ -13,12 +13,26 @@ from runtime.inputs.layouts.tiles import Picture, Tile
 MAX_ASPECT = 200
 
 
+class VideoLimits(Struct, frozen=True):
+    """How a package that reads video samples a clip."""
+
+    token: str
+    fps: float
+    max_frames: int
+    max_pixels: int
+    """Of one frame. The layout's own budget is no smaller."""
+    min_total: int
+    max_total: int
+    """The model's own bounds on the pixels of all frames together."""
+
+
 class Qwen3VLLayout(Struct, frozen=True, tag="qwen3_vl", tag_field="family"):
     image_token: str
     patch: int
     merge: int
     min_pixels: int
     max_pixels: int
+    video: VideoLimits | None = None
 
     uniform_tiles: ClassVar[bool] = False
 

@@ -11,7 +11,10 @@ class Tile:
     """The input of one vision call: a grid of tokens, each a square of patches."""
 
     pixels: np.ndarray
-    """uint8 [tokens, patches a token, patch × patch × 3]. Tokens, patches and pixels all go row by row."""
+    """uint8 [tokens, patches a token, patch × patch × 3]. Tokens, patches and pixels all go row by row.
+
+    A pair of a clip's frames is [tokens, patches a token, 2, patch × patch × 3].
+    """
     rows: int
     columns: int
 
