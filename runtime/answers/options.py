@@ -1,10 +1,17 @@
 """Everything that a request may say about its reply, apart from the prompt."""
 
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime.answers.sampling import Sampling
+from runtime.answers.sampling import Sampling, check_ids, check_number
+from runtime.errors import InputError
+from runtime.inputs.messages import check_text
+
+# Stop strings are searched for after every token, on the thread that all requests share.
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -21,9 +28,103 @@ class Options:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
+    def check_tokens(self, vocabulary: int) -> None:
+        """Refuses a bias or a stop on a token that the model does not have."""
+        self.sampling.check_tokens(vocabulary)
+        check_ids("stop_token_ids", self.stop_token_ids, vocabulary)
+
+
+NAMES = frozenset({*Sampling.__dataclass_fields__, *Options.__dataclass_fields__} - {"sampling"})
+
 
 def read_options(given: Mapping[str, Any], defaults: Mapping[str, float]) -> Options:
     """From the fields of `Options` and `Sampling` in one flat mapping. One that is absent or None takes its default."""
-    fields = {**defaults, **{name: value for name, value in given.items() if value is not None}}
-    sampling = Sampling(**{name: fields.pop(name) for name in fields.keys() & Sampling.__dataclass_fields__})
-    return Options(sampling, **fields)
+    for name in given:
+        if name not in NAMES:
+            raise InputError(f"There is no option {name!r}. The options are {', '.join(sorted(NAMES))}.", str(name))
+    fields: dict[str, Any] = {n: int(value) if n in ("top_k", "max_tokens") else value for n, value in defaults.items()}
+    fields |= {name: value for name, value in given.items() if value is not None}
+
+    if "max_tokens" in fields:
+        check_number("max_tokens", fields["max_tokens"], 1, whole=True)
+    if not isinstance(fields.get("ignore_eos", False), bool):
+        raise _wrong("ignore_eos", "true or false", fields["ignore_eos"])
+    options = Options(
+        _sampling({name: value for name, value in fields.items() if name in Sampling.__dataclass_fields__}),
+        fields.get("max_tokens"),
+        _stop(fields.get("stop", ())),
+        _stop_token_ids(fields.get("stop_token_ids", ())),
+        fields.get("ignore_eos", False),
+        _response_format(fields.get("response_format", {})),
+        _keywords("chat_template_kwargs", fields.get("chat_template_kwargs", {})),
+        _keywords("mm_processor_kwargs", fields.get("mm_processor_kwargs", {})),
+    )
+    if options.ignore_eos and options.response_format:
+        raise InputError(
+            "ignore_eos cannot go with response_format, since nothing may follow the JSON. Leave one out.", "ignore_eos"
+        )
+    return options
+
+
+def _wrong(name: str, wanted: str, value: object) -> InputError:
+    return InputError(f"{name} must be {wanted}, not {reprlib.repr(value)}.", name)
+
+
+def _sampling(fields: dict[str, Any]) -> Sampling:
+    if isinstance(biases := fields.get("logit_bias"), Mapping):
+        # JSON's keys are text. Any that is no id stays as it is, for `check_tokens` to name.
+        fields["logit_bias"] = {
+            int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key: bias
+            for key, bias in biases.items()
+        }
+    return Sampling(**fields)
+
+
+def _stop(value: object) -> tuple[str, ...]:
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, (list, tuple)) or not all(isinstance(text, str) for text in texts):
+        raise _wrong("stop", "a text or a list of texts", value)
+    stops = tuple(dict.fromkeys(check_text(text, "stop") for text in texts if text))
+    if len(stops) > MAX_STOPS:
+        raise InputError(f"stop takes at most {MAX_STOPS} texts, not {len(stops)}.", "stop")
+    if (longest := max(map(len, stops), default=0)) > MAX_STOP_LENGTH:
+        raise InputError(f"A text in stop may have at most {MAX_STOP_LENGTH} characters, not {longest}.", "stop")
+    return stops
+
+
+def _stop_token_ids(value: object) -> tuple[int, ...]:
+    if not isinstance(value, (list, tuple)) or not all(type(token) is int for token in value):
+        raise _wrong("stop_token_ids", "a list of token ids", value)
+    return tuple(dict.fromkeys(value))
+
+
+def _response_format(value: object) -> Mapping[str, Any] | None:
+    if not isinstance(value, Mapping):
+        raise _wrong("response_format", 'an object such as {"type": "json_object"}', value)
+    kind = value.get("type")
+    if not value or kind == "text":
+        return None
+    if kind == "json_object":
+        # llama.cpp's clients put a schema here. Ignoring it would give them any object at all.
+        if any(value.get(key) for key in ("schema", "json_schema")):
+            raise InputError(
+                'A response_format of type json_object takes no schema. Send {"type": "json_schema", '
+                '"json_schema": {"schema": …}}.',
+                "response_format",
+            )
+    elif kind == "json_schema":
+        described = value.get("json_schema")
+        if not isinstance(described, Mapping) or not isinstance(described.get("schema"), Mapping):
+            raise InputError(
+                "A response_format of type json_schema needs the schema, as an object, in json_schema.schema.",
+                "response_format",
+            )
+    else:
+        raise _wrong("response_format", "of type text, json_object or json_schema", kind)
+    return value
+
+
+def _keywords(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise _wrong(name, "an object of names and their values", value)
+    return dict(value)

@@ -1,7 +1,8 @@
 """Picks one token from a row of log-probabilities."""
 
 import math
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,33 +31,40 @@ class Sampling:
     """This counts the prompt's too."""
 
     def __post_init__(self) -> None:
-        _check("temperature", self.temperature, 0, 2)
-        _check("top_p", self.top_p, 0, 1)
-        _check("top_k", self.top_k, -1, math.inf, whole=True)
-        _check("min_p", self.min_p, 0, 1)
-        _check("seed", 0 if self.seed is None else self.seed, -(2**63), 2**64 - 1, whole=True)
-        _check("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS, whole=True)
-        _check("presence_penalty", self.presence_penalty, -2, 2)
-        _check("frequency_penalty", self.frequency_penalty, -2, 2)
-        _check("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_number("temperature", self.temperature, 0, 2)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("top_k", self.top_k, -1, whole=True)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("seed", 0 if self.seed is None else self.seed, -(2**63), 2**64 - 1, whole=True)
+        check_number("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS, whole=True)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
         if not isinstance(self.logit_bias, Mapping):
-            raise InputError(f"logit_bias must map token ids to numbers, not {self.logit_bias!r}.", "logit_bias")
+            given = reprlib.repr(self.logit_bias)
+            raise InputError(f"logit_bias must map token ids to numbers, not {given}.", "logit_bias")
         for bias in self.logit_bias.values():
-            _check("logit_bias", bias, -100, 100)
+            check_number("logit_bias", bias, -100, 100)
 
     def check_tokens(self, vocabulary: int) -> None:
         """Refuses a bias on a token that the model does not have."""
-        for token in self.logit_bias:
-            if type(token) is not int or not 0 <= token < vocabulary:
-                raise InputError(f"logit_bias names token {token!r}. Use ids from 0 to {vocabulary - 1}.", "logit_bias")
+        check_ids("logit_bias", self.logit_bias, vocabulary)
 
 
-def _check(name: str, value: object, low: float, high: float, whole: bool = False) -> None:
+def check_ids(name: str, tokens: Iterable[object], vocabulary: int) -> None:
+    """Refuses an option that names a token outside the vocabulary."""
+    for token in tokens:
+        if type(token) is not int or not 0 <= token < vocabulary:
+            raise InputError(f"{name} names token {reprlib.repr(token)}. Use ids from 0 to {vocabulary - 1}.", name)
+
+
+def check_number(name: str, value: object, low: float, high: float = math.inf, whole: bool = False) -> None:
+    """Refuses an option that is not a number from `low` to `high`."""
     kinds = (int,) if whole else (int, float)
     if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
         kind = "a whole number" if whole else "a number"
         limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise InputError(f"{name} must be {kind} {limits}, not {value!r}.", name)
+        raise InputError(f"{name} must be {kind} {limits}, not {reprlib.repr(value)}.", name)
 
 
 def likeliest(logprobs: np.ndarray, count: int) -> list[int]:

@@ -16,6 +16,8 @@ class Tokenizer:
         fields: dict[str, Any] = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(fields["added_tokens"])
         self.controls: dict[str, int] = {token["content"]: token["id"] for token in added}
+        self.special = frozenset(token["id"] for token in added if token["special"])
+        """The control tokens that a reply's text leaves out. The others, such as `<think>`, are written."""
         self._names = {token: text for text, token in self.controls.items()}
         self._control = re.compile(f"({'|'.join(map(re.escape, sorted(self.controls, key=len, reverse=True)))})")
         self._start = re.compile(f"[{re.escape(''.join({text[0] for text in self.controls}))}]")
@@ -24,7 +26,7 @@ class Tokenizer:
         self.size = max(self._plain.get_vocab_size(), max(self._names) + 1)
         printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
         others = [byte for byte in range(256) if byte not in printable]
-        self._bytes = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+        self._bytes = {byte: byte for byte in printable} | {256 + n: byte for n, byte in enumerate(others)}
 
     def shield(self, text: str) -> str:
         """Marks a user's text so that no part of it, even joined to its neighbours, reads as a control token."""
@@ -48,4 +50,4 @@ class Tokenizer:
         """A token's bytes under byte-level BPE. They may be part of a character."""
         if token in self._names:
             return self._names[token].encode()
-        return bytes(self._bytes[letter] for letter in self._plain.id_to_token(token) or "")
+        return (self._plain.id_to_token(token) or "").translate(self._bytes).encode("latin-1")
