@@ -17,7 +17,9 @@ def decide(
     if not 1 <= len(questions) <= MAX_QUESTIONS:
         raise InputError(f"A request takes 1 to {MAX_QUESTIONS} questions, not {len(questions)}.", "questions")
     owners = [spellings(question.choices, prompter.encode_choice) for question in questions]
-    picture, prompts = prompter.build([_ask(messages, question.wording) for question in questions])
+    # A model that may think would open its turn with that, and not with a choice.
+    conversations = [_ask(messages, question.wording) for question in questions]
+    picture, prompts = prompter.build(conversations, {"enable_thinking": False})
 
     # One query for each point where a spelling goes on: the tokens so far, and those that may follow.
     forks: dict[tuple[int, tuple[int, ...]], set[int]] = {}
@@ -44,5 +46,6 @@ def _ask(messages: Sequence[Message], wording: str) -> list[Message]:
     if not messages or messages[-1].role != "user":
         return [*messages, Message("user", (wording,))]
     parts = messages[-1].parts
-    gap = "\n" if parts and isinstance(parts[-1], str) else ""
-    return [*messages[:-1], Message("user", (*parts, gap + wording))]
+    if parts and isinstance(parts[-1], str):
+        parts, wording = parts[:-1], f"{parts[-1]}\n{wording}"
+    return [*messages[:-1], Message("user", (*parts, wording))]

@@ -30,21 +30,27 @@ class PixelBudget:
 
     @contextlib.contextmanager
     def share(self) -> Iterator[Reserve]:
-        """Yields a function that waits for room for one picture. The room stays taken until the block ends."""
+        """Yields one request's `Reserve`. It never waits while it holds room, so requests cannot block each other."""
         held = 0
 
         def reserve(pixels: int) -> None:
             nonlocal held
-            with self._next, self._changed:
-                self._changed.wait_for(lambda: not self._taken or self._taken + pixels <= MAX_PIXELS_IN_FLIGHT)
-                self._taken += pixels
-                held = pixels
+            self._give_back(held)
+            held = 0
+            if pixels:
+                with self._next, self._changed:
+                    self._changed.wait_for(lambda: not self._taken or self._taken + pixels <= MAX_PIXELS_IN_FLIGHT)
+                    self._taken += pixels
+                    held = pixels
 
         try:
             yield reserve
         finally:
-            if held > MAX_PIXELS_IN_FLIGHT // 4:  # Up to here it may be a camera's frame, and the next needs the pages.
-                memory.trim()
-            with self._changed:
-                self._taken -= held
-                self._changed.notify()
+            reserve(0)
+
+    def _give_back(self, pixels: int) -> None:
+        if pixels > MAX_PIXELS_IN_FLIGHT // 4:  # Up to here it may be a camera's frame, and the next needs the pages.
+            memory.trim()
+        with self._changed:
+            self._taken -= pixels
+            self._changed.notify()

@@ -1,22 +1,45 @@
-"""Checks OpenAI-style messages, and turns them into text and decoded pictures."""
+"""Checks OpenAI-style messages, and turns them into text and media."""
 
+import os
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
 
 from PIL import Image
 
 from runtime.errors import InputError
-from runtime.inputs.pictures import Reserve, open_picture, read_data_url
+from runtime.inputs.pictures import Reserve, read_data_url
 
-Part: TypeAlias = str | Image.Image
-
-MAX_PICTURES = 1
+_T = TypeVar("_T")
 
 # Chat templates know `developer` by its older name.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _UNSUPPORTED_FIELDS = ("tool_calls", "function_call", "audio")
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """A picture or a clip that is not decoded yet. `kind` is `image` or `video`."""
+
+    kind: str
+    source: Any = field(repr=False)
+    param: str
+    reserve: Reserve | None = None
+
+    def read(self, reader: Callable[[Any, Reserve | None], _T]) -> _T:
+        """Calls `reader`, which must keep nothing at full size, and gives its room back. Errors name this part."""
+        try:
+            return reader(self.source, self.reserve)
+        except InputError as error:
+            cause = str(error)  # Its traceback holds the pixels, so it must not outlive their room.
+        finally:
+            if self.reserve:
+                self.reserve(0)
+        raise InputError(cause, self.param)
+
+
+Part: TypeAlias = str | Image.Image | Media
 
 
 @dataclass(frozen=True)
@@ -25,25 +48,13 @@ class Message:
 
     role: str
     parts: tuple[Part, ...]
+    reasoning: str = ""
+    """What the assistant thought before it said this. The chat template decides whether the model sees it again."""
 
     def __post_init__(self) -> None:
-        for part in self.parts:
+        for part in (*self.parts, self.reasoning):
             if isinstance(part, str):
                 check_text(part)
-
-
-@dataclass(frozen=True)
-class _Picture:
-    """A picture that is not decoded yet: a data URL if `source` is text, or else what `open_picture` takes."""
-
-    source: Any
-    param: str
-
-    def open(self, reserve: Reserve | None) -> Image.Image:
-        try:
-            return open_picture(read_data_url(self.source) if isinstance(self.source, str) else self.source, reserve)
-        except InputError as error:
-            raise InputError(str(error), self.param) from None
 
 
 def check_text(text: str, param: str | None = None) -> str:
@@ -62,20 +73,13 @@ def check_text(text: str, param: str | None = None) -> str:
 def parse_messages(
     messages: Sequence[Mapping[str, Any]], param: str = "messages", reserve: Reserve | None = None
 ) -> list[Message]:
-    """Checks every message, and only then decodes the picture. Errors name their field, starting from `param`."""
+    """Checks every message, and decodes no media. Errors name their field, starting from `param`."""
     if not isinstance(messages, (list, tuple)) or not messages:
         raise _expected(param, "a list of one or more messages", messages)
-    turns = [_turn(message, f"{param}[{index}]") for index, message in enumerate(messages)]
-    pictures = sum(isinstance(part, _Picture) for _, parts in turns for part in parts)
-    if pictures > MAX_PICTURES:
-        raise InputError(f"A request takes one image or none, not {pictures}. Send each in its own request.", param)
-    return [
-        Message(role, tuple(part if isinstance(part, str) else part.open(reserve) for part in parts))
-        for role, parts in turns
-    ]
+    return [_turn(message, f"{param}[{index}]", reserve) for index, message in enumerate(messages)]
 
 
-def _turn(message: object, param: str) -> tuple[str, list[str | _Picture]]:
+def _turn(message: object, param: str, reserve: Reserve | None) -> Message:
     if not isinstance(message, Mapping):
         raise _expected(param, "an object with a role and content", message)
     role, content = message.get("role"), message.get("content")
@@ -84,22 +88,30 @@ def _turn(message: object, param: str) -> tuple[str, list[str | _Picture]]:
     for name in _UNSUPPORTED_FIELDS:
         if message.get(name):
             raise InputError(f"{name} is not supported. Remove it from {param}.", f"{param}.{name}")
+    reasoning = _reasoning(message, param) if role == "assistant" else ""
 
     param += ".content"
     if content is None and role == "assistant":
         content = ""
     if isinstance(content, str):
-        return _ROLES[role], [check_text(content, param)]
+        return Message(_ROLES[role], (check_text(content, param),), reasoning)
     if not isinstance(content, (list, tuple)):
         raise _expected(param, "text or a list of parts", content)
-    parts = [_part(part, f"{param}[{index}]") for index, part in enumerate(content)]
-    if role != "user" and any(isinstance(part, _Picture) for part in parts):
-        # Chat templates drop such an image without a word.
-        raise InputError(f"The {role} message has an image. Move it to a user message.", param)
-    return _ROLES[role], parts
+    parts = tuple(_part(part, f"{param}[{index}]", reserve) for index, part in enumerate(content))
+    if role != "user" and any(isinstance(part, Media) for part in parts):
+        # Chat templates drop such media without a word.
+        raise InputError(f"The {role} message has an image or a video. Move it to a user message.", param)
+    return Message(_ROLES[role], parts, reasoning)
 
 
-def _part(part: object, param: str) -> str | _Picture:
+def _reasoning(message: Mapping[str, Any], param: str) -> str:
+    name = "reasoning_content" if message.get("reasoning_content") else "reasoning"
+    if not isinstance(text := message.get(name) or "", str):
+        raise _expected(f"{param}.{name}", "text", text)
+    return check_text(text, f"{param}.{name}")
+
+
+def _part(part: object, param: str, reserve: Reserve | None) -> str | Media:
     if not isinstance(part, Mapping):
         raise _expected(param, 'a part such as {"type": "text", "text": "Hello"}', part)
     kind = part.get("type")
@@ -107,13 +119,17 @@ def _part(part: object, param: str) -> str | _Picture:
         if not isinstance(text := part.get("text"), str):
             raise _expected(f"{param}.text", "text", text)
         return check_text(text, f"{param}.text")
-    if kind == "image_url":
-        url, param = part.get("image_url"), f"{param}.image_url"
+    if kind in ("image_url", "video_url"):
+        url, param = part.get(kind), f"{param}.{kind}"
         if isinstance(url, Mapping):
             url, param = url.get("url"), f"{param}.url"
         if not isinstance(url, str):
             raise _expected(param, "a base64 data URL", url)
-        return _Picture(url, param)
+        try:
+            data = read_data_url(url) if kind == "image_url" else read_data_url(url, "clip", "video/mp4")
+        except InputError as error:
+            raise InputError(str(error), param) from None
+        return Media(kind.removesuffix("_url"), data, param, reserve)
     if kind == "image":
         # JSON can hold text but no `Path`, so this rule keeps an HTTP client away from the server's files.
         if isinstance(source := part.get("image"), str):
@@ -122,9 +138,18 @@ def _part(part: object, param: str) -> str | _Picture:
                 "For a data URL, use an image_url part.",
                 f"{param}.image",
             )
-        return _Picture(source, f"{param}.image")
+        return Media(kind, source, f"{param}.image", reserve)
+    if kind == "video":
+        if not isinstance(source := part.get("video"), (os.PathLike, bytes, bytearray, memoryview)):
+            raise InputError(
+                f"A video part takes a pathlib.Path or a file's bytes, not {type(source).__name__}. "
+                "For a data URL, use a video_url part.",
+                f"{param}.video",
+            )
+        return Media(kind, source, f"{param}.video", reserve)
     raise InputError(
-        f"Parts of type {reprlib.repr(kind)} are not supported. Use text and image_url parts.", f"{param}.type"
+        f"Parts of type {reprlib.repr(kind)} are not supported. Use text, image_url and video_url parts.",
+        f"{param}.type",
     )
 
 

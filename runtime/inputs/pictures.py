@@ -1,12 +1,13 @@
 """Turns a picture, however it was saved, into upright 8-bit RGB."""
 
 import binascii
+import contextlib
 import io
 import os
 import reprlib
 import threading
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -16,7 +17,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from runtime.errors import InputError
 
 PictureSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
-# Called with a file's number of pixels, between reading its header and decoding it. It may wait for memory.
+# Called with the pixels that a request is about to hold decoded, in place of any that it held. It may wait for memory.
 Reserve: TypeAlias = Callable[[int], None]
 
 MAX_PIXELS = 110_000_000  # Just above a 108-megapixel phone camera.
@@ -52,29 +53,28 @@ def open_picture(source: PictureSource, reserve: Reserve | None = None) -> Image
 
     The EXIF orientation is applied and transparency goes on white. An animated file gives its first frame.
     """
-    if isinstance(source, (bytes, bytearray, memoryview)):
-        data = bytes(source)
-        return _decode(io.BytesIO(data), data[:16], "The picture", reserve)
-    if isinstance(source, (str, os.PathLike)):
-        return _read(source, reserve)
-    if isinstance(source, Image.Image):
-        _check_size(*source.size, "The picture")
-        with _callers_images:
-            return _normalise(source, "The picture")
-    if isinstance(source, np.ndarray):
-        return _from_array(source)
-    raise InputError(
-        f"A picture must be a path, a file's bytes, a PIL image or an RGB array, not {type(source).__name__}.", "image"
-    )
+    with _opened(source) as (image, name):
+        if image is source:
+            with _callers_images:
+                return _normalise(image, name)
+        if reserve:
+            reserve(image.width * image.height)
+        return _normalise(image, name)
 
 
-def read_data_url(url: str) -> bytes:
-    """The bytes in a base64 data URL. Its media type is ignored: clients often get it wrong."""
+def measure_picture(source: PictureSource) -> tuple[int, int]:
+    """The width and height in a picture's header. Its orientation may swap them."""
+    with _opened(source) as (image, _):
+        return image.size
+
+
+def read_data_url(url: str, noun: str = "picture", media_type: str = "image/jpeg") -> bytes:
+    """The bytes in a base64 data URL. Its own media type is ignored: clients often get it wrong."""
     header, comma, payload = url.lstrip().partition(",")
     if not comma or header[:5].lower() != "data:" or header.rstrip()[-7:].lower() != ";base64":
         raise InputError(
-            f"The picture's URL, {reprlib.repr(url)}, is not a base64 data URL, and no address or path is ever "
-            "fetched. Send the picture itself, as data:image/jpeg;base64,<the file in base64>.",
+            f"The {noun}'s URL, {reprlib.repr(url)}, is not a base64 data URL, and no address or path is ever "
+            f"fetched. Send the {noun} itself, as data:{media_type};base64,<the file in base64>.",
             "image",
         )
     if "%" in payload:
@@ -85,23 +85,44 @@ def read_data_url(url: str) -> bytes:
         return binascii.a2b_base64(payload if payload.endswith("==") else payload + "==")
     except ValueError:
         raise InputError(
-            "The picture's base64 is damaged or cut short. Encode the whole file again.", "image"
+            f"The {noun}'s base64 is damaged or cut short. Encode the whole file again.", "image"
         ) from None
 
 
-def _read(source: str | os.PathLike[str], reserve: Reserve | None) -> Image.Image:
-    if isinstance(source, str) and source.startswith(("http://", "https://", "data:")):
-        raise InputError(f"{reprlib.repr(source)} is a URL. Give the picture's path or its bytes instead.", "image")
+def open_file(path: str | os.PathLike[str], noun: str) -> io.BufferedReader:
+    """Opens a user's file for reading, or says why it cannot."""
     try:
-        file = Path(source).expanduser().open("rb")
+        return Path(path).expanduser().open("rb")
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {str(source)[:300]!r}: {cause}. Give a picture file's path.", "image") from None
-    with file:
-        return _decode(file, file.peek(16)[:16], str(source), reserve)
+        raise InputError(f"Cannot read {str(path)[:300]!r}: {cause}. Give a {noun} file's path.", "image") from None
 
 
-def _decode(file: IO[bytes], start: bytes, name: str, reserve: Reserve | None) -> Image.Image:
+@contextlib.contextmanager
+def _opened(source: PictureSource) -> Iterator[tuple[Image.Image, str]]:
+    """An image of which only the header need be read, and what to call it."""
+    name = "The picture"
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        data = bytes(source)
+        yield _read_header(io.BytesIO(data), data[:16], name), name
+    elif isinstance(source, str) and source.startswith(("http://", "https://", "data:")):
+        raise InputError(f"{reprlib.repr(source)} is a URL. Give the picture's path or its bytes instead.", "image")
+    elif isinstance(source, (str, os.PathLike)):
+        with open_file(source, "picture") as file:
+            yield _read_header(file, file.peek(16)[:16], str(source)), str(source)
+    elif isinstance(source, Image.Image):
+        _check_size(*source.size, name)
+        yield source, name
+    elif isinstance(source, np.ndarray):
+        yield _from_array(source), name
+    else:
+        raise InputError(
+            f"A picture must be a path, a file's bytes, a PIL image or an RGB array, not {type(source).__name__}.",
+            "image",
+        )
+
+
+def _read_header(file: IO[bytes], start: bytes, name: str) -> Image.Image:
     if not start:
         raise InputError(f"{name} is empty (0 bytes). {_REMEDY}", "image")
     try:
@@ -111,9 +132,7 @@ def _decode(file: IO[bytes], start: bytes, name: str, reserve: Reserve | None) -
     except Exception as error:  # Pillow's parsers raise a dozen kinds of error on damaged files.
         raise _undecodable(name, error) from None
     _check_size(*image.size, name)
-    if reserve:
-        reserve(image.width * image.height)
-    return _normalise(image, name)
+    return image
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

@@ -1,19 +1,23 @@
 """Turns conversations into token ids, positions and tiles."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from runtime.errors import InputError
+from runtime.inputs.layouts.qwen3_vl import VISION_END, VISION_START, Qwen3VLLayout
+from runtime.inputs.layouts.text import TextLayout
 from runtime.inputs.layouts.tiles import Picture
-from runtime.inputs.messages import Message
-from runtime.inputs.template import Template
+from runtime.inputs.limits import TokenLimit
+from runtime.inputs.media import cut_media, list_media
+from runtime.inputs.media_options import read_media_options
+from runtime.inputs.messages import Message, check_text
+from runtime.inputs.rendering import Renderer
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.package.folder import TEMPLATE, TOKENIZER, Package
-
-# No token is longer, so longer text is refused before any of it is encoded.
-MAX_TOKEN_CHARACTERS = 128
 
 
 @dataclass(frozen=True)
@@ -59,84 +63,103 @@ class Prompter:
     """A package's tokenizer, chat template and picture layout. Thread-safe."""
 
     def __init__(self, package: Package) -> None:
-        model = package.manifest.model
-        self.layout = model.layout
-        self.text_tokens = package.manifest.limits.text_tokens
+        model, limits = package.manifest.model, package.manifest.limits
+        self.layout = layout = model.layout
+        self.text_tokens = limits.text_tokens
         self.tokenizer = Tokenizer(package.path(TOKENIZER).read_bytes())
-        self._template = Template(package.path(TEMPLATE).read_text("utf-8"), model.template_tokens)
-        self._image_id = self.tokenizer.controls[self.layout.image_token]
+        self._limit = TokenLimit(limits.text_tokens, limits.context)
+        self._renderer = Renderer(package.path(TEMPLATE).read_text("utf-8"), model, self.tokenizer, self._limit)
+        self.template_thinks = self._renderer.thinks
 
-    def build(self, conversations: Sequence[Sequence[Message]]) -> tuple[Picture | None, list[Prompt]]:
-        """The prompts of conversations that all hold the same picture, or none."""
-        texts = [self._render(messages) for messages in conversations]
-        images = [part for message in conversations[0] for part in message.parts if not isinstance(part, str)]
-        if any(text.count(self.layout.image_token) != len(images) for text in texts):
-            raise InputError("The model's chat template has no place for a picture there. Put it in a user message.")
-        self._check_system(conversations[0], texts[0])
-        picture = self.layout.cut(images[0]) if images else None
-        if picture:
-            texts = [text.replace(self.layout.image_token, picture.markup) for text in texts]
+        tokens = {} if isinstance(layout, TextLayout) else {"image": layout.image_token}
+        patterns = [f"(?P<image>{re.escape(token)})" for token in tokens.values()]
+        if isinstance(layout, Qwen3VLLayout) and layout.video:
+            tokens["video"] = layout.video.token
+            # Each pair of frames gets a start and an end of its own, in place of the template's.
+            start, token, end = map(re.escape, (VISION_START, layout.video.token, VISION_END))
+            patterns.append(f"(?P<video>{start}{token}{end}|{token})")
+        self._placeholder = re.compile("|".join(patterns) or "(?!)")
+        self._placeholder_ids = [self.tokenizer.controls[token] for token in tokens.values()]
+
+    def build(
+        self,
+        conversations: Sequence[Sequence[Message]],
+        template_kwargs: Mapping[str, Any] = {},
+        media_kwargs: Mapping[str, Any] = {},
+    ) -> tuple[Picture | None, list[Prompt]]:
+        """The prompts of conversations that all hold the same media, and every tile of those media.
+
+        `template_kwargs` is vLLM's `chat_template_kwargs`, and `media_kwargs` its `mm_processor_kwargs`.
+        """
+        media = list_media(conversations[0], self.layout, self._limit)
+        kinds = [item.kind for item in media]
+        options = read_media_options(media_kwargs, self.layout, kinds)
+        texts = self._renderer.render(conversations, template_kwargs)
+        if any([found.lastgroup for found in self._placeholder.finditer(text)] != kinds for text in texts):
+            raise InputError(
+                f"The model's chat template has no place for a {'clip' if 'video' in kinds else 'picture'} there. "
+                "Put it in a user message.",
+                "messages",
+            )
+        picture = None
+        if media:
+            pictures = cut_media(media, options, self._limit, texts, self.tokenizer)
+            picture, texts = Picture.join(pictures), [self._mark_up(text, pictures) for text in texts]
         encoded = [self.tokenizer.encode(text) for text in texts]
-        if (longest := max(map(len, encoded)) - (len(picture.tiles) if picture else 0)) > self.text_tokens:
-            raise self._too_long(f"The prompt has {longest} text tokens", longest)
+        tiles = picture.tiles if picture else ()
+        self._limit.check_prompt(max(map(len, encoded)) - len(tiles), sum(map(len, tiles)))
         return picture, [self.place(ids, picture) for ids in encoded]
 
+    def build_text(self, prompt: str | Sequence[int]) -> Prompt:
+        """A prompt with no template. Its writer supplies one, so here a typed control token is that token."""
+        if isinstance(prompt, str):
+            self._limit.check_characters(len(prompt), "prompt")
+            prompt = self.tokenizer.encode(check_text(prompt, "prompt"))
+        if not isinstance(prompt, (list, tuple)) or not prompt:
+            raise InputError("prompt must be text or a list of token ids, and not empty.", "prompt")
+        self._limit.check_prompt(len(prompt), param="prompt")
+        for token in prompt:
+            if isinstance(token, bool) or not isinstance(token, (int, np.integer)):
+                raise InputError(f"prompt's token ids must be integers, not {type(token).__name__}.", "prompt")
+            if not 0 <= token < self.tokenizer.size:
+                raise InputError(
+                    f"prompt has the token id {token}, and the model's run from 0 to {self.tokenizer.size - 1}.",
+                    "prompt",
+                )
+            if token in self._placeholder_ids:
+                raise InputError(
+                    f"prompt has the token {self.tokenizer.bytes_of(int(token)).decode()}, which stands for a picture "
+                    "or a clip. Remove it, or send the media in chat messages.",
+                    "prompt",
+                )
+        return self.place(prompt, None)
+
     def place(self, tokens: Sequence[int], picture: Picture | None) -> Prompt:
-        """Repeats each image token to the size of its tile, and gives every token its position."""
+        """Repeats each image or video token to the size of its tile, and gives every token its position."""
+        tiles = picture.tiles if picture else ()
         ids = np.array(tokens, np.int32)
-        counts = np.ones(len(ids), np.int64)
-        counts[ids == self._image_id] = [len(tile) for tile in picture.tiles] if picture else []
-        ids = ids.repeat(counts)
-        visual = np.flatnonzero(ids == self._image_id)
-        features = np.full_like(ids, -1)
-        features[visual] = np.arange(len(visual))
-        positions = np.arange(len(ids), dtype=np.int32)[:, None].repeat(3, 1)
-        if picture and picture.offsets is not None:
-            positions[visual] = visual[0] + picture.offsets
-            positions[visual[-1] + 1 :] -= len(visual) - picture.offsets.max() - 1
-        return Prompt(ids, features, positions)
+        counts, visual = np.ones(len(ids), np.int64), np.zeros(len(ids), bool)
+        for token in self._placeholder_ids:
+            visual |= ids == token
+        counts[visual] = [len(tile) for tile in tiles]
+        features = np.full(counts.sum(), -1, np.int32)
+        features[visual.repeat(counts)] = np.arange(sum(map(len, tiles)))
+        positions = np.arange(len(features), dtype=np.int32)[:, None].repeat(3, 1)
+        if picture and picture.spatial:
+            for tile, end in zip(tiles, counts.cumsum()[visual], strict=True):
+                offsets = np.indices((1, tile.rows, tile.columns), np.int32).reshape(3, -1).T
+                positions[end - len(tile) : end] = positions[end - len(tile)] + offsets
+                positions[end:] -= len(tile) - max(tile.rows, tile.columns)
+        return Prompt(ids.repeat(counts), features, positions)
 
     def encode_choice(self, text: str) -> list[int]:
-        self._check_text(text)
-        ids = self.tokenizer.encode_text(text)
-        if len(ids) > self.text_tokens:
-            raise self._too_long(f"A choice has {len(ids)} tokens", len(ids), "choices")
+        self._limit.check_characters(len(text))
+        ids = self.tokenizer.encode_text(check_text(text))
+        self._limit.check_choice(len(ids))
         if not ids:
             raise InputError(f"The model has no tokens for the choice {text!r}. Word it otherwise.", "choices")
         return ids
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        self._check_text("".join(part for message in messages for part in message.parts if isinstance(part, str)))
-
-        def content(message: Message) -> list[dict[str, str]]:
-            return [
-                {"type": "text", "text": self.tokenizer.shield(part)} if isinstance(part, str) else {"type": "image"}
-                for part in message.parts or ("",)
-            ]
-
-        return self._template.render([{"role": message.role, "content": content(message)} for message in messages])
-
-    def _check_system(self, messages: Sequence[Message], rendered: str) -> None:
-        """Qwen3-VL's template drops a system message after the first message, without a word."""
-        others = [message for n, message in enumerate(messages) if not n or message.role != "system"]
-        if len(others) < len(messages) and self._render(others) == rendered:
-            raise InputError(
-                "The model's chat template would drop a system message that is not the first message. "
-                "Put all system text in the first.",
-                "messages",
-            )
-
-    def _check_text(self, text: str) -> None:
-        if len(text) > MAX_TOKEN_CHARACTERS * self.text_tokens:
-            raise self._too_long(f"The text has {len(text):,} characters", len(text) // 3)
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError("The text is not valid Unicode: it holds a lone surrogate. Send it as UTF-8.") from None
-
-    def _too_long(self, cause: str, needed: int, param: str = "messages") -> InputError:
-        return InputError(
-            f"{cause}, and this package takes {self.text_tokens} tokens of text. "
-            f"Shorten it, or rebuild with shapes.text_tokens={-(-needed // 64) * 64}.",
-            param,
-        )
+    def _mark_up(self, text: str, pictures: Sequence[Picture]) -> str:
+        markups = (picture.markup for picture in pictures)
+        return self._placeholder.sub(lambda _: next(markups), text)

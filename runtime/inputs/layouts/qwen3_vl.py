@@ -3,7 +3,6 @@
 import math
 from typing import ClassVar
 
-import numpy as np
 from msgspec import Struct
 from PIL import Image
 
@@ -11,6 +10,7 @@ from runtime.errors import InputError
 from runtime.inputs.layouts.tiles import Picture, Tile
 
 MAX_ASPECT = 200
+VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
 
 
 class VideoLimits(Struct, frozen=True):
@@ -67,5 +67,4 @@ class Qwen3VLLayout(Struct, frozen=True, tag="qwen3_vl", tag_field="family"):
 
     def cut(self, image: Image.Image) -> Picture:
         tile = Tile.of(image.resize(self.resized(*image.size), Image.Resampling.BICUBIC), self.patch, self.merge)
-        offsets = np.indices((1, tile.rows, tile.columns), np.int32).reshape(3, -1).T
-        return Picture((tile,), self.image_token, offsets)
+        return Picture((tile,), self.image_token, spatial=True)

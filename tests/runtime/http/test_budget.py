@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from runtime.http import budget
+from runtime.inputs import media
 from tests.support.odd_pictures import data_url, saved, scene
 
 URL = data_url(saved(scene(96, 64)))
@@ -23,18 +24,18 @@ REQUESTS = {
 
 @pytest.mark.parametrize("route", REQUESTS)
 @pytest.mark.parametrize(("pixels", "at_once"), [(2 * 96 * 64, 2), (100, 1)], ids=["two-fit", "none-fits"])
-def test_no_more_pictures_are_in_memory_than_fit_or_else_one(raw, responder, monkeypatch, route, pixels, at_once):
-    pictures, counts, together, build = [], [], threading.Barrier(at_once), responder.prompter.build
+def test_no_more_pictures_are_in_memory_than_fit_or_else_one(raw, monkeypatch, route, pixels, at_once):
+    pictures, counts, together, decode = [], [], threading.Barrier(at_once), media.open_picture
 
-    def counting(conversations):
-        pictures.append(weakref.ref(conversations[0][0].parts[0]))
+    def counting(source, reserve):
+        pictures.append(weakref.ref(decoded := decode(source, reserve)))
         together.wait(60)
         counts.append(sum(picture() is not None for picture in pictures))
-        return build(conversations)
+        return decoded
 
     monkeypatch.setattr(budget, "MAX_PIXELS_IN_FLIGHT", pixels)
     monkeypatch.setattr(budget.memory, "trim", lambda: None)  # Its collection would hide a picture held in a cycle.
-    monkeypatch.setattr(responder.prompter, "build", counting)
+    monkeypatch.setattr(media, "open_picture", counting)
     with ThreadPoolExecutor(8) as pool:
         statuses = list(pool.map(lambda _: raw.post(route, json=REQUESTS[route]).status_code, range(8)))
     assert (statuses, max(counts)) == ([200] * 8, at_once)
@@ -46,6 +47,25 @@ def test_a_refused_picture_gives_its_room_back(raw, monkeypatch):
     route = "/v1/chat/completions"
     assert raw.post(route, json={"messages": [{"role": "user", "content": [cut]}]}).status_code == 400
     assert raw.post(route, json=REQUESTS[route]).status_code == 200
+
+
+def test_requests_that_each_fill_the_budget_again_and_again_all_finish(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_PIXELS_IN_FLIGHT", 100)
+    monkeypatch.setattr(budget.memory, "trim", lambda: None)
+    shared, finished = budget.PixelBudget(), []
+
+    def request():
+        with shared.share() as reserve:
+            for pixels in (60, 60, 0, 500, 30) * 20:
+                reserve(pixels)
+        finished.append(True)
+
+    threads = [threading.Thread(target=request, daemon=True) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(15)
+    assert len(finished) == 4
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")

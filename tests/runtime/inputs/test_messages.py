@@ -6,6 +6,7 @@ from PIL import Image
 
 from runtime.errors import InputError
 from runtime.inputs.messages import Message, parse_messages
+from runtime.inputs.pictures import open_picture
 from tests.support.odd_pictures import data_url, saved, scene
 
 URL = data_url(saved(scene()))
@@ -46,20 +47,23 @@ def test_roles_and_text_keep_their_order_and_spacing():
         {"type": "image", "image": Image.fromarray(scene())},
     ],
 )
-def test_a_picture_is_decoded_in_its_place(part):
+def test_a_picture_keeps_its_place(part):
     before, picture, after = parse_messages([user(text("Look:"), part, text("Who?"))])[0].parts
     assert (before, after) == ("Look:", "Who?")
-    np.testing.assert_array_equal(picture, scene())
+    np.testing.assert_array_equal(picture.read(open_picture), scene())
 
 
 def test_a_file_is_read_from_a_path_object_but_never_from_text(tmp_path):
     path = tmp_path / "frame.png"
     path.write_bytes(saved(scene()))
-    np.testing.assert_array_equal(parse_messages([user({"type": "image", "image": path})])[0].parts[0], scene())
+    (picture,) = parse_messages([user({"type": "image", "image": path})])[0].parts
+    np.testing.assert_array_equal(picture.read(open_picture), scene())
     for part in (
         {"type": "image", "image": str(path)},
         {"type": "image_url", "image_url": str(path)},
         {"type": "image_url", "image_url": {"url": path.as_uri()}},
+        {"type": "video", "video": str(path)},
+        {"type": "video_url", "video_url": {"url": path.as_uri()}},
     ):
         with pytest.raises(InputError, match="data URL"):
             parse_messages([user(part)])
@@ -85,11 +89,10 @@ def test_the_callers_messages_are_left_as_they_were():
         ([user("Hello")], "messages[0].content[0]", "a part"),
         ([user(text(3))], "messages[0].content[0].text", "must be text"),
         ([user({"type": "input_audio"})], "messages[0].content[0].type", "input_audio"),
-        ([user(text(""), {"type": "video_url"})], "messages[0].content[1].type", "video_url"),
+        ([user(text(""), {"type": "video_url"})], "messages[0].content[1].video_url", "data URL"),
+        ([user({"type": "video", "video": [1]})], "messages[0].content[0].video", "not list"),
+        ([user(), {"role": "assistant", "reasoning": 3}], "messages[1].reasoning", "must be text"),
         ([user({"type": "image_url", "image_url": {}})], "messages[0].content[0].image_url.url", "data URL"),
-        ([user({"type": "image", "image": [[1]]})], "messages[0].content[0].image", "not list"),
-        ([user(DAMAGED)], "messages[0].content[0].image_url.url", "not an image"),
-        ([user(DAMAGED), user(DAMAGED)], "messages", "one image or none, not 2"),
         ([{"role": "system", "content": [PICTURE]}], "messages[0].content", "user message"),
         ([{"role": "user", "content": "a\ud83d"}], "messages[0].content", "surrogate U.D83D at position 1"),
         ([user(DAMAGED, text("\udc80"))], "messages[0].content[1].text", "surrogate"),
@@ -99,6 +102,22 @@ def test_a_bad_message_is_refused_by_its_field(messages, param, message):
     with pytest.raises(InputError, match=message) as refusal:
         parse_messages(messages)
     assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("part", "param", "message"),
+    [({"type": "image", "image": [[1]]}, "image", "not list"), (DAMAGED, "image_url.url", "not an image")],
+)
+def test_a_bad_picture_is_refused_by_its_field_when_it_is_read(part, param, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        parse_messages([user(PICTURE, part)])[0].parts[1].read(open_picture)
+    assert refusal.value.param == f"messages[0].content[1].{param}"
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_an_earlier_replys_reasoning_is_kept_apart(name):
+    messages = [{"role": "assistant", "content": "No.", "reasoning": None, "reasoning_content": None, name: "Hm."}]
+    assert parse_messages(messages) == [Message("assistant", ("No.",), "Hm.")]
 
 
 def test_a_message_made_directly_refuses_a_lone_surrogate_too():
