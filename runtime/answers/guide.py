@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import threading
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,8 @@ MAX_SCHEMA_OBJECTS = 5000
 MAX_SCHEMA_BYTES = 500_000
 _STACK_BYTES = 256 << 20
 _STACK_LOCK = threading.Lock()
+# The time to intersect patterns doubles with each, and nothing can interrupt it.
+MAX_ALL_OF = 16
 
 
 class Guides:
@@ -175,17 +178,19 @@ def _grammar(response_format: Mapping[str, Any]) -> str:
         text = json.dumps(schema, allow_nan=False, separators=(",", ":"))
         if len(text) > MAX_SCHEMA_BYTES:
             raise ValueError(f"it takes {len(text):,} bytes, and the most is {MAX_SCHEMA_BYTES:,}")
-        objects: list[object] = []
+        objects: list[dict[str, Any]] = []
         json.loads(text, object_hook=objects.append)
         if len(objects) > MAX_SCHEMA_OBJECTS:
             raise ValueError(f"it holds {len(objects):,} objects, and the most is {MAX_SCHEMA_OBJECTS:,}")
+        if any(isinstance(part.get("allOf"), list) and len(part["allOf"]) > MAX_ALL_OF for part in objects):
+            raise ValueError(f"an allOf has more than {MAX_ALL_OF} entries")
         return LLMatcher.grammar_from_json_schema(text, overrides={"whitespace_pattern": _WHITESPACE})
     except (TypeError, ValueError, RecursionError) as error:
         raise _refusal(str(error)) from None
 
 
 def _refusal(problem: str) -> InputError:
-    problem = problem.replace("NoExtensionBias", _DEAD_END).replace("<non-verbose/>", "")
+    problem = re.split("<backtrace>|<non-verbose/>", problem)[0].replace("NoExtensionBias", _DEAD_END)
     cause = " ".join(problem.split())[:400].rstrip(".")
     return InputError(
         f"The schema in response_format cannot be enforced: {cause}. Remove that part, or simplify the schema.",
