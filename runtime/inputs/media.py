@@ -1,5 +1,6 @@
 """Cuts a request's pictures and clips into tiles, one at a time, so that only one is ever held at full size."""
 
+import importlib.util
 from collections.abc import Sequence
 
 from runtime.errors import InputError
@@ -40,11 +41,25 @@ def cut_media(
     media: Sequence[Media], options: MediaOptions, limit: TokenLimit, texts: Sequence[str], tokenizer: Tokenizer
 ) -> list[Picture]:
     """The tiles of each. Media that cannot fit the context beside the longest text are refused by their headers."""
-    if limit.context:
-        text = max(len(tokenizer.encode(text)) for text in texts) - len(media)
-        visual = sum(_count(item, options) for item in media if item.kind == "image")
-        limit.check_prompt(text, visual, exact=False)
-    return [_cut(item, options) for item in media]
+    if not limit.context:
+        return [_cut(item, options) for item in media]
+    text = max(len(tokenizer.encode(text)) for text in texts) - len(media)
+    visual = sum(_count(item, options) for item in media if item.kind == "image")
+    limit.check_prompt(text, visual, exact=False)
+    if not (videos := [item for item in media if item.kind == "video"]):
+        return [_cut(item, options) for item in media]
+
+    if not importlib.util.find_spec("av"):
+        raise InputError(
+            "Reading video needs PyAV, which is missing. Install the video extra: pip install 'stillframe[video]'.",
+            videos[0].param,
+        )
+    from runtime.inputs.video.cutting import Clips  # FFmpeg's libraries take memory that most servers never need.
+
+    assert isinstance(options.layout, Qwen3VLLayout)
+    clips = Clips(videos, options.layout, options.frames, limit.room_for_clips(text + visual), tokenizer)
+    limit.check_prompt(text, visual + clips.tokens, exact=False)
+    return [clips.cut(item) if item.kind == "video" else _cut(item, options) for item in media]
 
 
 def _count(item: Media, options: MediaOptions) -> int:

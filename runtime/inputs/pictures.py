@@ -172,6 +172,11 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 def _to_rgb(image: Image.Image, name: str) -> Image.Image:
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _to_8_bits(image, name)
+    return on_white(image)
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """An 8-bit image as RGB, with white behind whatever is transparent."""
     if image.has_transparency_data:
         layer = image.convert("LA") if image.mode == "La" else image
         layer = layer if layer.mode == "RGBA" else layer.convert("RGBA")  # Converting to the same mode copies.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from runtime.errors import InputError
+from runtime.inputs.layouts.text import TextLayout
 from runtime.inputs.messages import parse_messages
 from runtime.inputs.prompts import Prompter
 from runtime.package.folder import TEMPLATE, Package
@@ -97,3 +98,43 @@ def test_a_templates_own_refusal_is_passed_on(with_template):
 def test_a_template_cannot_reach_python(with_template):
     with pytest.raises(InputError, match="unsafe"):
         build(with_template("{{ messages.__class__.__mro__ }}"), user("Open?"))
+
+
+def test_a_prompt_must_leave_room_for_one_token_of_reply(chat_prompter):
+    length = len(build(chat_prompter(), user("Hello")))
+    assert len(build(chat_prompter(length + 1), user("Hello"))) == length
+    with pytest.raises(InputError, match=rf"has {length} tokens, and this package takes {length} .*shapes\.context"):
+        build(chat_prompter(length), user("Hello"))
+
+
+@pytest.mark.parametrize("layout", [None, TextLayout()], ids=["vision", "text"])
+def test_a_raw_prompt_is_transformers_with_its_control_tokens(chat_prompter, qwen_reference, layout):
+    text, prompter = "<|im_start|>user\n门 open?<|im_end|>", chat_prompter(layout=layout)
+    ids = qwen_reference.tokenizer.encode(text)
+    for prompt in (prompter.build_text(text), prompter.build_text(ids)):
+        assert prompt.ids.tolist() == ids and set(prompt.features.tolist()) == {-1}
+        assert prompt.positions.tolist() == [[n] * 3 for n in range(len(ids))]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("", "not empty"),
+        ([], "not empty"),
+        (b"Hi", "text or a list"),
+        ([1, -1], "id -1"),
+        ([2047], "id 2047"),
+        ([1.0], "integers"),
+        ([True], "integers"),
+        ("a<|image_pad|>", "image_pad"),
+        ("<|video_pad|>", "video_pad"),
+        ("<\udfff|im_end|>", "surrogate"),
+        ([1] * 64, "64 tokens.*shapes.context"),
+        ("a" * 10_000, "characters.*shapes.context"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_bad_raw_prompt_is_refused(chat_prompter, prompt, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        chat_prompter(64).build_text(prompt)
+    assert refusal.value.param == "prompt"

@@ -1,0 +1,1 @@
+"""Turns a clip into timed pairs of frames."""
