@@ -29,16 +29,16 @@ def usage() -> str:
         ("model=qwen3-vl-2b", f"a preset: {', '.join(presets('model'))}"),
         ("model.source=", "a hub id or a folder, in place of the preset's; its own files give its family and geometry"),
         ("model.weights=pretrained", "or random: the true geometry with no download, to size a board"),
-        ("workload=score", "one token and its log-probabilities, with no KV cache"),
+        ("workload=score", "score: one token and its log-probabilities, with no KV cache; chat: replies of any length"),
     ]
-    for file in ("config.yaml", "workload/score.yaml"):
-        section = ""
+    for file in ("config.yaml", "workload/score.yaml", "workload/chat.yaml"):
+        section, owner = "", f"{Path(file).stem}: " if "/" in file else ""
         for line in files("conf").joinpath(file).read_text().splitlines():
             if match := re.fullmatch(r"(\w+):", line):
                 section = f"{match[1]}."
             elif match := re.fullmatch(r"( *)(\w+): (.*) # (.*)", line):
                 default = re.sub(r'null|[" ]', "", match[3])
-                keys.append((f"{section if match[1] else ''}{match[2]}={default}", match[4]))
+                keys.append((f"{section if match[1] else ''}{match[2]}={default}", owner + match[4]))
     table = "\n".join(f"  {key:<27}{meaning}" for key, meaning in keys)
     return f"usage: python -m compile [key=value ...]\n\n{__doc__}\n\nkeys, with their defaults:\n{table}"
 
@@ -50,10 +50,15 @@ def report(built: Built) -> str:
     def size(part: str) -> str:
         return gigabytes(sum(file.size for name, file in manifest.files.items() if name.startswith(part)))
 
+    picture, limits = manifest.model.layout.max_tokens, manifest.limits
+    if limits.context:
+        takes = f"{limits.context} tokens in a conversation" + f", and up to {picture} for each picture" * bool(picture)
+    else:
+        takes = f"{picture} tokens of picture, and {limits.text_tokens} of text"
     lines = [
         f"\nBuilt {folder}: {manifest.model.title} in {manifest.dtype}, for {built.hardware}",
         f"  size      {size('')}: weights {size(WEIGHTS)}, {len(manifest.kernels)} kernels {size(KERNELS)}",
-        f"  takes     {manifest.model.layout.max_tokens} tokens of picture, and {manifest.limits.text_tokens} of text",
+        f"  takes     {takes}",
     ]
     for stage, backend in built.backends.items():
         lines += [f"  {stage:<10}{backend}", *(f"{'':12}{reason}" for reason in built.reasons[stage])]

@@ -27,7 +27,7 @@ class Assembler:
         self, kernels: Mapping[str, Kernel], bindings: Mapping[str, dict[str, str]], prefix: int = MIN_PREFIX
     ) -> Manifest:
         """Makes the folder a package of these kernels. With none, it serves to build prompts."""
-        plan, folder = self._plan, self._plan.package
+        plan, folder, shapes = self._plan, self._plan.package, self._plan.settings.shapes
         used = {kernel.file for kernel in kernels.values()}
         names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
         names = [name for name in names if name != MANIFEST and (name in used or not name.startswith(KERNELS))]
@@ -41,7 +41,7 @@ class Assembler:
             dtype=plan.dtype,
             command=plan.settings.command,
             model=plan.model,
-            limits=Limits(plan.settings.shapes.text_tokens, prefix),
+            limits=Limits(shapes.text_tokens or shapes.context, prefix, shapes.context),
             bindings={kernel.backend: bindings[kernel.backend] for kernel in kernels.values()},
             kernels=dict(kernels),
             programs=plan.programs,

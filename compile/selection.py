@@ -33,7 +33,7 @@ class Selection:
 
     def backend(self, stage: str) -> str:
         left = self.left(stage)
-        if len(left) == 1:
+        if len(left) == 1 or not self.plan.stages[stage].main:
             return left[0]
         fastest = min(self._seconds[stage, name] for name in left)
         return next(name for name in left if self._seconds[stage, name] <= MARGIN * fastest)
@@ -62,7 +62,7 @@ class Selection:
         stages = self.plan.stages
         while True:
             # Only a stage's main block is lowered on every backend. The rest wait for the winner.
-            untimed = [(name, stage.main) for at, stage in stages.items() if len(self.left(at)) > 1
+            untimed = [(name, stage.main) for at, stage in stages.items() if stage.main and len(self.left(at)) > 1
                        for name in self.left(at) if (at, name) not in self._seconds]  # fmt: skip
             if untimed:
                 self._lower("Timing a block of each stage on each backend", untimed, timed=True)

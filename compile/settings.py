@@ -1,6 +1,7 @@
 """Turns `key=value` arguments into typed, checked settings. Hydra is used here and nowhere else."""
 
 import difflib
+import math
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -35,7 +36,7 @@ MIN_PIXELS, MAX_PIXELS = 64 * 64, 4096 * 4096
 _CHOICE = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*?))\s*,""")
 
 
-class Section(Struct, frozen=True, forbid_unknown_fields=True):
+class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """conf/config.yaml says what each key means."""
 
 
@@ -53,7 +54,14 @@ class Stage(Section, frozen=True):
 class Shapes(Section, frozen=True):
     images: Annotated[tuple[tuple[int, int], ...], Meta(min_length=1)]
     max_pixels: Annotated[int, Meta(ge=MIN_PIXELS, le=MAX_PIXELS)] | None
-    text_tokens: Annotated[int, Meta(ge=64, le=32768)]
+    text_tokens: Annotated[int, Meta(ge=64, le=32768)] = 0
+    # The rest belong to the workloads that generate.
+    context: Annotated[int, Meta(ge=128, le=262144)] = 0
+    batch: Annotated[int, Meta(ge=1, le=256)] = 0
+    cache_tokens: Annotated[int, Meta(ge=128, le=2**24)] = 0
+    video_fps: Annotated[float, Meta(gt=0, le=120)] = 0
+    video_frames: Annotated[int, Meta(ge=2, le=4096)] = 0
+    video_pixels: Annotated[int, Meta(ge=MIN_PIXELS, le=MAX_PIXELS)] | None = None
 
 
 class Prompt(Section, frozen=True):
@@ -107,6 +115,9 @@ def read_settings(arguments: Sequence[str]) -> Settings:
     with initialize_config_module("conf", version_base=None):
         known = [*GROUPS, *_keys(_compose([f"{group}={given[group]}" for group in GROUPS if group in given]))]
         for key in given.keys() - set(known):
+            for workload in presets("workload"):
+                if key in _keys(_compose([f"workload={workload}"])):
+                    raise StillframeError(f"{key} belongs to workload={workload}. --help lists each workload's keys.")
             near = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
             hint = f"Did you mean {near[0]}? " if near else ""
             raise StillframeError(f"There is no key {key!r}. {hint}--help lists them all.")
@@ -121,6 +132,10 @@ def read_settings(arguments: Sequence[str]) -> Settings:
         cause, _, key = str(error).partition(" - at `$.")
         raise StillframeError(f"{key.rstrip('`') or 'A key'} has a wrong value. {cause}. See --help.") from None
     _check_backends(settings)
+    if settings.shapes.cache_tokens < settings.shapes.context:
+        raise StillframeError(
+            "The cache must hold one full context. Raise shapes.cache_tokens, or lower shapes.context."
+        )
     if settings.frames and not settings.prompt.question:
         raise StillframeError("frames needs a question to ask about them: prompt.question='Is the door open?'")
     if settings.prompt.question:
@@ -183,9 +198,11 @@ def _complete(fields: dict[str, Any], given: dict[str, str]) -> None:
             raise StillframeError(f"{key} cannot be {given[key]!r}. Use {', '.join(values)}.")
     images = shapes["images"] if isinstance(shapes["images"], list) else [shapes["images"]]
     shapes["images"] = [_size("shapes.images", size) for size in images]
-    if isinstance(shapes["max_pixels"], str):
-        width, height = _size("shapes.max_pixels", shapes["max_pixels"])
-        shapes["max_pixels"] = width * height
+    for key in ("max_pixels", "video_pixels"):
+        if isinstance(shapes.get(key), str):
+            shapes[key] = math.prod(_size(f"shapes.{key}", shapes[key]))
+    if "context" in shapes and shapes["cache_tokens"] is None:
+        shapes["cache_tokens"] = shapes["context"]
     if any(width * height > pictures.MAX_PIXELS for width, height in shapes["images"]):
         raise StillframeError(f"shapes.images takes sizes of up to {pictures.MAX_PIXELS // 10**6} megapixels.")
     if shapes["max_pixels"] is None and any(width * height > MAX_PIXELS for width, height in shapes["images"]):
@@ -198,7 +215,8 @@ def _complete(fields: dict[str, Any], given: dict[str, str]) -> None:
         folder = Path(str(model["source"])).expanduser()
         model.update(geometry=None, source=str(folder.absolute()) if folder.exists() else model["source"])
         name = source_name(str(model["source"])).lower()
-    fields["output"] = fields["output"] or f"artifacts/{name}{'-random' if model['weights'] == 'random' else ''}"
+    marks = [mark for mark in (fields["workload"], model["weights"]) if mark not in ("score", "pretrained")]
+    fields["output"] = fields["output"] or "-".join([f"artifacts/{name}", *marks])
 
 
 def _check_backends(settings: Settings) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from compile import backends, hardware
 from compile.checkpoints import random
@@ -16,11 +17,12 @@ from compile.tracing.programs import record_programs
 from runtime.errors import StillframeError
 from runtime.execution.executor import working_bytes
 from runtime.package.folder import TEMPLATE, TOKENIZER
-from runtime.package.manifest import Model, Program
+from runtime.package.manifest import Layout, Model, Program
 
 # A block belongs to the stage that its name begins with.
 _PREFIXES = {"vision": "vision_", "language": "text_"}
 _KERNEL_BYTES = 200_000_000
+_LEAST_TEXT = 96
 
 
 def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
@@ -31,13 +33,14 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
     checkpoint = source if source and not settings.random else work / "checkpoint"
     if settings.random:
         random.write_description(read_config(source) if source else settings.model.geometry or {}, checkpoint)
-    found = describe(checkpoint)
-
     shapes = settings.shapes
+    found = describe(checkpoint, video=bool(shapes.context))
+
     model = build_model(found.config, found.processor, dtype)
-    layout = model.layout(found.image_token, shapes.images, shapes.max_pixels)
-    buckets = choose_buckets(layout, shapes.images, shapes.text_tokens)
-    programs, blocks = record_programs(model, layout, buckets, fixed_text=device == "cuda")
+    layout = model.layout(found.names, shapes)
+    _check_shapes(settings, found.config, layout)
+    buckets = choose_buckets(layout, shapes, device)
+    programs, blocks = record_programs(model, buckets, fixed_text=device == "cuda")
     size, count = sum(p.nbytes for p in model.parameters()), sum(p.numel() for p in model.parameters())
     hardware.check_memory(device, size + working_bytes(programs))
     hardware.check_disk(work, size + _KERNEL_BYTES + _checkpoint_bytes(settings, checkpoint, work, 2 * count))
@@ -53,14 +56,23 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
         config=found.config,
         processor=found.processor,
         model=Model(
-            source_name(settings.model.source), settings.random, layout, found.end_tokens, found.template_tokens
+            source_name(settings.model.source),
+            settings.random,
+            layout,
+            found.end_tokens,
+            found.template_tokens,
+            found.sampling if shapes.context else {},
         ),
         device=device,
         hardware=hardware.device_name(device),
         dtype=dtype,
         buckets=buckets,
         programs=tuple(programs),
-        stages={stage: _stage(blocks, prefix, *usable[stage]) for stage, prefix in _PREFIXES.items()},
+        stages={
+            stage: _stage(own, *usable[stage], timed=stage == "vision" or not shapes.context)
+            for stage, prefix in _PREFIXES.items()
+            if (own := [block for name, block in blocks.items() if name.startswith(prefix)])
+        },
         parameters=count,
         jobs=settings.jobs or hardware.count_jobs(device),
     )
@@ -69,7 +81,7 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
 def trace(plan: Plan) -> tuple[list[Program], dict[str, Block]]:
     """Records the plan's programs and blocks again: in another process, or after its config was corrected."""
     model = build_model(plan.config, plan.processor, plan.dtype)
-    return record_programs(model, plan.model.layout, plan.buckets, fixed_text=plan.device == "cuda")
+    return record_programs(model, plan.buckets, fixed_text=plan.device == "cuda")
 
 
 def _checkpoint_bytes(settings: Settings, checkpoint: Path, work: Path, size: int) -> int:
@@ -81,18 +93,37 @@ def _checkpoint_bytes(settings: Settings, checkpoint: Path, work: Path, size: in
     return still_to_fetch(checkpoint, size)
 
 
+def _check_shapes(settings: Settings, config: dict[str, Any], layout: Layout) -> None:
+    context, trained = settings.shapes.context, config.get("text_config", config)["max_position_embeddings"]
+    if context > trained:
+        raise StillframeError(f"The model was trained on up to {trained} tokens. Lower shapes.context to that.")
+    if 0 < context < layout.max_tokens + _LEAST_TEXT:
+        raise StillframeError(
+            f"A picture takes up to {layout.max_tokens} tokens, which leaves too few of a context of {context}. "
+            "Raise shapes.context, or lower shapes.max_pixels."
+        )
+    if settings.frames and not layout.max_tokens:
+        raise StillframeError("The model reads text alone, so it cannot be asked about frames. Leave that key out.")
+
+
 def _usable(settings: Settings, stage: str, device: str) -> tuple[tuple[str, ...], dict[str, str]]:
-    if (wanted := settings.backends[stage]) != "auto":
-        if obstacle := backends.find(wanted).obstacle(device):
-            key = settings.backend_key(stage)
+    wanted, key = settings.backends[stage], settings.backend_key(stage)
+
+    def unfit(name: str) -> str | None:
+        generation = stage == "language" and settings.shapes.context
+        return "it has no paged attention" if generation and not backends.find(name).GENERATES else None
+
+    # `backend=tensorrt` means wherever it can be used.
+    if wanted != "auto" and not (key == "backend" and unfit(wanted)):
+        if obstacle := unfit(wanted) or backends.find(wanted).obstacle(device):
             raise StillframeError(f"The {wanted} backend cannot be used: {obstacle}. Or use {key}=auto.")
         return (wanted,), {}
-    skipped = {name: obstacle for name in backends.BUILT_IN if (obstacle := backends.find(name).obstacle(device))}
-    return tuple(name for name in backends.BUILT_IN if name not in skipped), skipped
+    found = {name: unfit(name) or backends.find(name).obstacle(device) for name in backends.BUILT_IN}
+    return tuple(name for name in found if not found[name]), {name: why for name, why in found.items() if why}
 
 
-def _stage(blocks: dict[str, Block], prefix: str, usable: tuple[str, ...], skipped: dict[str, str]) -> Stage:
+def _stage(blocks: list[Block], usable: tuple[str, ...], skipped: dict[str, str], timed: bool) -> Stage:
     # Main blocks first: they take longest to lower.
-    own = sorted((block for name, block in blocks.items() if name.startswith(prefix)), key=lambda b: not b.main)
+    own = sorted(blocks, key=lambda block: not block.main)
     main = [block for block in own if block.main and len(block.uses) == 1] or own[:1]
-    return Stage(tuple(block.name for block in own), main[len(main) // 2].name, usable, skipped)
+    return Stage(tuple(block.name for block in own), main[len(main) // 2].name if timed else "", usable, skipped)

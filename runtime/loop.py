@@ -2,21 +2,49 @@
 
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, Protocol
 
 from runtime.errors import InputError, StillframeError
-from runtime.scoring.job import Job, Scores
-from runtime.scoring.scorer import Running, Scorer
+
+
+class Request(Protocol):
+    @property
+    def future(self) -> "Future[Any]": ...
+
+
+class Step(Protocol):
+    """Work that the device has been given."""
+
+    def ready(self) -> bool: ...
+
+    def land(self) -> None:
+        """Waits for it, and answers the requests that it completes."""
+
+
+class Workload(Protocol):
+    def add(self, request: Any) -> None:
+        """Queues a request, or raises `InputError`."""
+
+    def launch(self) -> Step | None:
+        """Gives the device its next step, if there is one before the last has landed."""
+
+    def close(self) -> None: ...
 
 
 class Loop:
-    """Runs jobs in order. It launches the next before it waits for the last, so that the device never idles."""
+    """Launches the next step before it waits for the last, so that the device never idles."""
 
-    def __init__(self, load: Callable[[], Scorer]) -> None:
-        self._queue: queue.SimpleQueue[tuple[Job, Future[Scores]] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+    workload: Workload
+
+    def __init__(self, load: Callable[[], Workload]) -> None:
+        self._queue: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()  # The garbage collector may close the loop while its thread holds this.
         self._refusal: str | None = None
+        self._unanswered: set[Future[Any]] = set()
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(load, loaded), name="stillframe-loop", daemon=True)
         self._thread.start()
@@ -30,17 +58,19 @@ class Loop:
     def running(self) -> bool:
         return self._refusal is None
 
-    def submit(self, job: Job) -> "Future[Scores]":
-        future: Future[Scores] = Future()
+    def submit(self, request: Request) -> None:
         with self._lock:
             if self._refusal:
                 raise StillframeError(self._refusal)
-            self._queue.put((job, future))
-        return future
+            self._unanswered.add(request.future)
+            request.future.add_done_callback(self._unanswered.discard)
+            self._queue.put(request)
 
-    def close(self) -> None:
-        """Finishes the jobs submitted so far, and frees the device."""
+    def close(self, cancel: bool = False) -> None:
+        """Finishes the requests submitted so far, or cancels them, and frees the device."""
         self._refuse("This engine is closed. Load the package again.")
+        for future in self._unanswered.copy() if cancel else ():
+            future.cancel()
         if threading.current_thread() is not self._thread:  # The garbage collector may call this from any.
             self._thread.join()
 
@@ -50,46 +80,50 @@ class Loop:
                 self._refusal = reason
                 self._queue.put(None)
 
-    def _run(self, load: Callable[[], Scorer], loaded: "Future[None]") -> None:
+    def _run(self, load: Callable[[], Workload], loaded: "Future[None]") -> None:
         try:
-            scorer = load()
+            self.workload = load()
         except BaseException as error:
             loaded.set_exception(error)
             return
         loaded.set_result(None)
-        unanswered: set[Future[Scores]] = set()
         try:
-            self._serve(scorer, unanswered)
-            scorer.close()
+            self._serve()
+            self.workload.close()
         except Exception as error:  # The device's state is unknown now, so no later answer could be trusted.
             failure = StillframeError(f"The device failed: {error}. Load the package again, in a new process.")
             failure.__cause__ = error
             self._refuse(str(failure))
-            while not self._queue.empty():
-                if item := self._queue.get():
-                    unanswered.add(item[1])
-            for future in unanswered:
-                future.set_exception(failure)
+            for future in self._unanswered.copy():
+                settle(future, failure)
 
-    def _serve(self, scorer: Scorer, unanswered: "set[Future[Scores]]") -> None:
-        flying: list[tuple[Running, Future[Scores]]] = []
+    def _serve(self) -> None:
+        flying: deque[Step] = deque()
+        idle = closing = False
+        while not (idle and closing):
+            closing = self._receive(wait=idle) or closing
+            if step := self.workload.launch():
+                flying.append(step)
+            idle = not flying
+            if flying and (not step or len(flying) > 1):
+                flying.popleft().land()
+            if flying and flying[0].ready():
+                flying.popleft().land()
 
-        def land() -> None:
-            running, future = flying.pop(0)
-            future.set_result(running.result())
-            unanswered.remove(future)
-
-        while True:
-            while flying and (len(flying) > 1 or self._queue.empty() or flying[0][0].ready()):
-                land()
-            if (item := self._queue.get()) is None:
-                break
-            job, future = item
-            unanswered.add(future)
+    def _receive(self, wait: bool) -> bool:
+        """Passes on the requests that have come. True if the last has."""
+        while wait or not self._queue.empty():
+            wait = False
+            if (request := self._queue.get()) is None:
+                return True
             try:
-                flying.append((scorer.start(job), future))
+                self.workload.add(request)
             except InputError as error:
-                future.set_exception(error)
-                unanswered.remove(future)
-        while flying:
-            land()
+                settle(request.future, error)
+        return False
+
+
+def settle(future: "Future[Any]", outcome: Any) -> None:
+    """Gives a future its result or its error, unless it was cancelled."""
+    with suppress(InvalidStateError):
+        (future.set_exception if isinstance(outcome, BaseException) else future.set_result)(outcome)

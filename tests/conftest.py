@@ -45,3 +45,32 @@ def qwen_engine(qwen_package):
 @pytest.fixture(scope="session")
 def qwen_reference(qwen_checkpoint):
     return Transformers(qwen_checkpoint, size={"shortest_edge": 256 * 256, "longest_edge": 512 * 320})
+
+
+@pytest.fixture(scope="session")
+def chat_package(qwen_checkpoint, tmp_path_factory):
+    """The same model and camera under `workload=chat`: a context of 1,024 tokens, and four conversations at once."""
+    return tiny.build_inline(qwen_checkpoint, tmp_path_factory.mktemp("packages") / "chat", *tiny.CHAT).folder
+
+
+@pytest.fixture(scope="session")
+def chat_engine(chat_package):
+    with Engine.load(chat_package) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def text_checkpoint(tmp_path_factory):
+    """Qwen3, with a template that thinks."""
+    return tiny.write_checkpoint(tiny.TEXT, tmp_path_factory.mktemp("checkpoints") / "tiny-text")
+
+
+@pytest.fixture(scope="session")
+def text_package(text_checkpoint, tmp_path_factory):
+    return tiny.build_inline(text_checkpoint, tmp_path_factory.mktemp("packages") / "text", *tiny.CHAT).folder
+
+
+@pytest.fixture(scope="session")
+def text_engine(text_package):
+    with Engine.load(text_package) as engine:
+        yield engine

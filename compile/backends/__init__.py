@@ -17,6 +17,8 @@ BUILT_IN = ("tensorrt", "inductor", "eager")
 class Backend(Protocol):
     SUFFIX: str
     """Of a kernel's file."""
+    GENERATES: bool
+    """Whether it lowers the language stage of generation, with its paged attention and its sampler."""
 
     def obstacle(self, device: str) -> str | None:
         """Why it cannot be used here and how to mend that, or None if it can."""

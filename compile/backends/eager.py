@@ -11,6 +11,7 @@ from compile.models.operators import Operators
 from compile.tracing.blocks import Block
 
 SUFFIX = ".json"
+GENERATES = True
 
 
 def obstacle(device: str) -> str | None:

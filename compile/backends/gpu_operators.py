@@ -7,7 +7,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from compile.backends.flash import flash
+from compile.backends.gpu_generation import GenerationOperators
+from compile.backends.kernels.flash import flash
 from compile.models.operators import Operators, Tree, batched, unbatched
 from compile.timing import seconds_per_call
 from compile.tracing.blocks import Attention, Block
@@ -62,7 +63,7 @@ def tuned_operators(block: Block) -> tuple[Operators, str]:
     """The operators for a block, and which attention kernel won."""
     shape = block.attention(block.typical())
     if shape is None:
-        return Operators(), ""
+        return GenerationOperators(block.rows, torch.cuda.get_device_properties(0).multi_processor_count), ""
     dtype = getattr(torch, block.typical()[0].dtype)
     heads = [shape.heads, shape.kv_heads, shape.kv_heads]
     q, k, v = torch.randn(shape.tokens, sum(heads), shape.head_dim, dtype=dtype, device="cuda").split(heads, 1)

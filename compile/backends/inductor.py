@@ -13,9 +13,19 @@ from compile.models.operators import Operators
 from compile.tracing.blocks import Block
 
 SUFFIX = ".pt2"
+GENERATES = True
 
 
 class CpuOperators(Operators):
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+
+    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self._rows > 1:
+            return super().multiply(x, weight)
+        # As a sum it becomes one loop that reads the weight at the memory's pace, which the libraries' kernels do not.
+        return (x.float() * weight.float()).sum(1)[None].to(x.dtype)
+
     def gelu(self, x: Tensor, approximate: str) -> Tensor:
         if approximate != "tanh":
             return super().gelu(x, approximate)
@@ -44,7 +54,7 @@ def lower(block: Block, device: str, path: Path) -> str:
         "compile_threads": 1,  # Blocks are lowered side by side instead, as far as memory allows.
         "shape_padding": False,  # It would copy a weight on every call.
     }
-    ops: Operators = CpuOperators()
+    ops: Operators = CpuOperators(block.rows)
     remark = ""
     if device == "cuda":
         from compile.backends.gpu_operators import tuned_operators

@@ -12,6 +12,7 @@ import torch
 from compile.tracing.blocks import Block
 
 SUFFIX = ".zip"
+GENERATES = False
 
 
 def obstacle(device: str) -> str | None:

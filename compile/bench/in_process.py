@@ -13,8 +13,8 @@ from compile.bench.requests import Requests, user_turn
 from compile.bench.results import Measured, Run
 from compile.bench.trial import Trial
 from runtime.answers.choices import Question
+from runtime.answers.options import Options
 from runtime.answers.results import Usage
-from runtime.answers.sampling import Sampling
 from runtime.errors import StillframeError
 from runtime.inputs.messages import parse_messages
 from runtime.responder import Responder
@@ -22,6 +22,8 @@ from runtime.scoring.job import Job, Scores
 
 INSTRUCTION_TOKENS = 75
 _SHORT_QUESTION = 5
+
+_ONE = Options(max_tokens=1)
 
 
 class _TimedResponder(Responder):
@@ -39,7 +41,7 @@ class _TimedResponder(Responder):
             user_turn(*(p if isinstance(p, str) else {"type": "image", "image": p} for p in parts))
         )
         decoded = time.perf_counter()
-        usage = self.decide(messages, questions)[1] if questions else self.chat(messages, Sampling()).usage
+        usage = self.decide(messages, questions)[1] if questions else self.chat(messages, _ONE).reply.result().usage
         seconds = self._latest.scores.seconds
         stages = {"decode": decoded - start, "prepare": self._latest.prepared - decoded}
         return stages | {"device": sum(seconds.values())} | {f"device.{kind}": s for kind, s in seconds.items()}, usage

@@ -8,10 +8,12 @@ from typing import Any
 import jinja2
 
 from compile.models import family_of
+from compile.models.family import VisionFamily
 from runtime.errors import StillframeError
 from runtime.inputs.template import Template
 
 _REMEDY = "Download it again, or copy it from the model that this one was tuned from."
+_QUESTION = "What is this?"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -24,13 +26,12 @@ class Description:
     template: str
     template_tokens: dict[str, str]
     end_tokens: tuple[int, ...]
+    sampling: dict[str, float]
 
     @property
-    def image_token(self) -> str:
-        for token in self.tokenizer["added_tokens"]:
-            if token["id"] == self.config["image_token_id"]:
-                return str(token["content"])
-        raise StillframeError(f"The checkpoint's tokenizer has no image token, so it is another model's. {_REMEDY}")
+    def names(self) -> dict[int, str]:
+        """The control tokens."""
+        return {token["id"]: token["content"] for token in self.tokenizer["added_tokens"]}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -53,14 +54,15 @@ def read_config(folder: Path) -> dict[str, Any]:
         )
     config = read_json(folder / "config.json")
     family_of(config)
-    text = config.get("text_config")
+    text = config.get("text_config", config)
     if isinstance(text, dict) and (rope := text.pop("rope_parameters", None)):
         # As transformers 4 writes it, which 5 reads too. 4 would take a default for what 5 writes.
         text |= {"rope_theta": rope.pop("rope_theta", text.get("rope_theta")), "rope_scaling": rope}
     return config
 
 
-def describe(folder: Path) -> Description:
+def describe(folder: Path, video: bool = False) -> Description:
+    """With `video`, the processor's config takes in the video processor's."""
     from transformers import AutoConfig
 
     fields = read_config(folder)
@@ -68,28 +70,52 @@ def describe(folder: Path) -> Description:
         config = AutoConfig.for_model(**fields).to_dict()
     except Exception as error:  # transformers validates with errors of many kinds.
         raise StillframeError(f"transformers refuses {folder / 'config.json'}: {error}. {_REMEDY}") from None
-    processor = read_json(folder / "processor_config.json").get("image_processor")
-    processor = processor or read_json(folder / "preprocessor_config.json")
-    if not processor.keys() >= {"image_mean", "image_std"} or not processor.keys() & {"size", "min_pixels"}:
-        raise StillframeError(f"{folder} has no usable preprocessor_config.json. {_REMEDY}")
+    sees = issubclass(family_of(fields), VisionFamily)
+    processor = _processor(folder, video) if sees else {}
 
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     tokenizer = _tokenizer(folder, settings)
     named = {key: value["content"] if isinstance(value, dict) else value for key, value in settings.items()
              if key.endswith("_token")}  # fmt: skip
     tokens = {key: text for key, text in named.items() if isinstance(text, str)}
-    declared = read_json(folder / "generation_config.json").get("eos_token_id") or []
+    generation = read_json(folder / "generation_config.json")
+    declared = generation.get("eos_token_id") or []
     ends = {*(declared if isinstance(declared, list) else [declared])}
     ends |= {token["id"] for token in tokenizer["added_tokens"] if token["content"] == tokens.get("eos_token")}
-    parts = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
+    content = [{"type": "image"}, {"type": "text", "text": _QUESTION}] if sees else _QUESTION
     try:
-        found = Description(config, processor, tokenizer, _template(folder, settings), tokens, tuple(sorted(ends)))
-        rendered = Template(found.template, tokens).render([{"role": "user", "content": parts}])
+        template = _template(folder, settings)
+        rendered = Template(template, tokens).render([{"role": "user", "content": content}])
     except (jinja2.TemplateError, ValueError, TypeError) as error:  # A text model's adds the list to a string.
         raise StillframeError(f"The chat template in {folder} cannot be used ({error}). {_REMEDY}") from None
-    if found.image_token not in rendered:
-        raise StillframeError(f"The chat template in {folder} has no place for a picture. {_REMEDY}")
+    found = Description(config, processor, tokenizer, template, tokens, tuple(sorted(ends)), _sampling(generation))
+    for kind in family_of(fields).STAND_IN.parts:
+        if config[f"{kind}_token_id"] not in found.names:
+            raise StillframeError(
+                f"The checkpoint's tokenizer has no {kind} token, so it is another model's. {_REMEDY}"
+            )
+    if (found.names[config["image_token_id"]] if sees else _QUESTION) not in rendered:
+        raise StillframeError(
+            f"The chat template in {folder} has no place for {'a picture' if sees else 'text'}. {_REMEDY}"
+        )
     return found
+
+
+def _processor(folder: Path, video: bool) -> dict[str, Any]:
+    both = read_json(folder / "processor_config.json")
+    image: dict[str, Any] = both.get("image_processor") or read_json(folder / "preprocessor_config.json")
+    if not image.keys() >= {"image_mean", "image_std"} or not image.keys() & {"size", "min_pixels"}:
+        raise StillframeError(f"{folder} has no usable preprocessor_config.json. {_REMEDY}")
+    if not video:
+        return image
+    return image | {"video": both.get("video_processor") or read_json(folder / "video_preprocessor_config.json")}
+
+
+def _sampling(generation: dict[str, Any]) -> dict[str, float]:
+    """As in transformers, a checkpoint is greedy unless it says `do_sample`."""
+    names = ["repetition_penalty", *["temperature", "top_p", "top_k", "min_p"] * bool(generation.get("do_sample"))]
+    found = {name: generation[name] for name in names if generation.get(name) is not None}
+    return {"temperature": 1.0} | found if generation.get("do_sample") else found
 
 
 def _tokenizer(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -101,6 +127,8 @@ def _tokenizer(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
         tokenizer = json.loads(converted.backend_tokenizer.to_str())
     if "model" not in tokenizer:
         raise StillframeError(f"{folder} has no usable tokenizer.json. {_REMEDY}")
+    if (tokenizer.get("decoder") or {}).get("type") != "ByteLevel":
+        raise StillframeError(f"The tokenizer in {folder} is not byte-level BPE, the one kind that is supported.")
     # transformers also adds the tokens that only its own settings list.
     added = {int(n): {"id": int(n), **token} for n, token in settings.get("added_tokens_decoder", {}).items()}
     added |= {token["id"]: token for token in tokenizer.get("added_tokens", [])}

@@ -19,10 +19,15 @@ _END, _START, _PAD = "<|im_end|>", "<|im_start|>", "<|endoftext|>"
 _TEMPLATE = """\
 {% for message in messages %}<|im_start|>{{ message.role }}
 {% if message.content is string %}{{ message.content }}{% else %}
-{% for part in message.content %}{{ part.text if part.type == 'text' else 'PICTURE' }}{% endfor %}
+{% for part in message.content %}{{ part.text if part.type == 'text' else PARTS[part.type] }}{% endfor %}
 {% endif %}<|im_end|>
 {% endfor %}
 {% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+_THINKING = """{% if add_generation_prompt and enable_thinking is false %}<think>
+
+</think>
+
 {% endif %}"""
 # Real models have logits for a few more ids than they have tokens.
 _SPARE_IDS = 64
@@ -33,30 +38,33 @@ def write_description(geometry: dict[str, Any], folder: Path) -> None:
     from transformers import AutoConfig
 
     stand_in = family_of(geometry).STAND_IN
-    tokenizer = _tokenizer(geometry["text_config"]["vocab_size"] - _SPARE_IDS)
+    tokenizer = _tokenizer(geometry.get("text_config", geometry)["vocab_size"] - _SPARE_IDS)
     tokenizer.add_special_tokens([_PAD, _START, _END, *stand_in.tokens.values(), *stand_in.markup])
     ids = {f"{key}_token_id": tokenizer.token_to_id(text) for key, text in stand_in.tokens.items()}
     ends = {"bos_token_id": None, "eos_token_id": tokenizer.token_to_id(_END), "pad_token_id": None}
     # transformers 4 ties the head by the text's config, and 5 by the model's.
     tied = {key: geometry[key] for key in geometry.keys() & {"tie_word_embeddings"}}
-    fields: dict[str, Any] = geometry | ids | ends | {"text_config": geometry["text_config"] | ends | tied}
+    fields: dict[str, Any] = geometry | ids | ends
+    if "text_config" in geometry:
+        fields["text_config"] = geometry["text_config"] | ends | tied
     folder.mkdir(parents=True, exist_ok=True)
     AutoConfig.for_model(**fields).save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END, "pad_token": _PAD}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    (folder / "processor_config.json").write_text(json.dumps(stand_in.processor))
-    (folder / "preprocessor_config.json").write_text(json.dumps(stand_in.image_processor))
-    (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("PICTURE", stand_in.picture))
+    for name, content in stand_in.files.items():
+        (folder / name).write_text(json.dumps(content))
+    template = _TEMPLATE.replace("PARTS", repr(stand_in.parts)) + _THINKING * ("<think>" in stand_in.markup)
+    (folder / "chat_template.jinja").write_text(template)
 
 
 def write_weights(folder: Path, seed: int = 0) -> None:
     """Draws every parameter of transformers' own model for the config in `folder`."""
-    from transformers import AutoConfig, AutoModelForImageTextToText
+    import transformers
 
-    config = AutoConfig.from_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(config)
+        model = getattr(transformers, family_of(config.to_dict()).AUTO_CLASS).from_config(config)
     generator = torch.Generator().manual_seed(seed)
 
     def draw() -> Iterator[tuple[str, Tensor]]:

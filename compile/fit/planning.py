@@ -1,6 +1,5 @@
 """Plans the one build that serves every rung. It imports torch, so a child process runs it."""
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +7,13 @@ from msgspec.structs import replace
 from PIL import Image
 
 from compile.assemble import Assembler
+from compile.checkpoints.description import describe
 from compile.checkpoints.source import fetch_description
 from compile.fit.ladder import Rung, Size, make_ladder
 from compile.fit.options import Options
 from compile.frames import ask_about
 from compile.models import build_model
+from compile.models.family import VisionFamily
 from compile.settings import Prompt, Settings, Shapes
 from compile.survey import survey
 from compile.tracing.buckets import STEP
@@ -32,12 +33,13 @@ def plan_trial(options: Options, work: Path) -> tuple[list[Rung], Settings]:
     settings, camera, shapes = options.settings, options.camera, options.settings.shapes
     source = None if settings.random and settings.model.geometry else fetch_description(settings.model.source)
     plan = survey(settings, source, work)
-    model = build_model(plan.config, plan.processor, plan.dtype)
-    rungs = make_ladder(partial(model.layout, plan.model.layout.image_token, [camera]), camera, shapes.max_pixels)
+    model, names = build_model(plan.config, plan.processor, plan.dtype), describe(plan.checkpoint).names
+    if not isinstance(model, VisionFamily) or shapes.context:
+        raise StillframeError("fit sizes a model that reads pictures, under workload=score. Choose such a one.")
+    rungs = make_ladder(lambda most: model.layout(names, Shapes((camera,), most)), camera, shapes.max_pixels)
 
-    Assembler(plan).write({}, {})
+    Assembler(replace(plan, settings=replace(settings, shapes=replace(shapes, text_tokens=_ANY_LENGTH)))).write({}, {})
     prompter = Prompter(Package.open(plan.package))
-    prompter.text_tokens = _ANY_LENGTH
     if (text := _count_text(prompter, camera, options.prompt)[0]) > shapes.text_tokens:
         raise StillframeError(
             f"The prompt has {text} text tokens, and shapes.text_tokens is {shapes.text_tokens}. "

@@ -1,4 +1,4 @@
-"""What vision and text models share. Norms and rotations work in FP32, where an outlier's square cannot overflow."""
+"""What vision and text models share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compile.models.operators import Operators
+from compile.models.operators import Norm, Operators
 
 
 class Part(nn.Module):
@@ -49,19 +49,14 @@ class LayerNorm(Part):
         return self.ops.layer_norm(x, self.weight, self.bias, self.eps)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In FP32, which it also returns."""
-    x = x.float()
-    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight.float()
-
-
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight, self.eps = nn.Parameter(torch.empty(width)), eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps).to(x.dtype)
+    def forward(self) -> Norm:
+        """For the linear layer that follows to apply."""
+        return Norm(self.weight, self.eps)
 
 
 class Rotary(Table):
@@ -81,10 +76,3 @@ class Rotary(Table):
 def frequencies(width: int, theta: float) -> Tensor:
     scale: Tensor = theta ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
     return scale.reciprocal()
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
-    """x [T, heads, D] in FP32, with cos and sin [T, D / 2]. Rounding before the join spares a buffer of FP32."""
-    half = cos.shape[-1]
-    first, second, cos, sin = x[..., :half], x[..., half:], cos[:, None], sin[:, None]
-    return torch.cat([(first * cos - second * sin).to(dtype), (second * cos + first * sin).to(dtype)], -1)

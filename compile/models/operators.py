@@ -1,10 +1,15 @@
-"""The operators that a backend may replace with its own. These definitions say what each must compute."""
+"""The operators that a backend may replace with its own. These definitions say what each must compute.
+
+Norms and rotations work in FP32, where an outlier's square cannot overflow.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from runtime.backends.operators import register
 
 
 class Tree(NamedTuple):
@@ -14,6 +19,58 @@ class Tree(NamedTuple):
     prefix_keys: Tensor  # [P, KV heads, D]
     prefix_values: Tensor
     prefix_length: Tensor  # [1]
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+class Turn(NamedTuple):
+    """What happens to queries and keys before they meet: a norm for each head, if any, and then the rotation."""
+
+    norm: Tensor | None  # [heads + KV heads, D]
+    eps: float
+    cos: Tensor  # [T, D / 2]
+    sin: Tensor
+
+    def __call__(self, heads: Tensor, first: int = 0) -> Tensor:
+        normed = heads.float() if self.norm is None else rms_norm(heads, self.norm[first:], self.eps)
+        return rotate(normed, self.cos, self.sin, heads.dtype)
+
+    def split(self, qkv: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+        """[T, (heads + 2 KV heads) × D] → q [T, heads, D], k and v [T, KV heads, D]"""
+        qkv = qkv.unflatten(1, (-1, 2 * self.cos.shape[1]))
+        heads = qkv.shape[1] - 2 * kv_heads
+        qk = self(qkv[:, : heads + kv_heads])
+        return qk[:, :heads], qk[:, heads:], qkv[:, heads + kv_heads :]
+
+
+class Step(NamedTuple):
+    """One step of generation. `runtime.generation.columns` says what this and `Draw` hold."""
+
+    tokens: Tensor  # [T, columns]
+    sequences: Tensor  # [R, columns]
+
+
+class Draw(NamedTuple):
+    picks: Tensor  # [R, picks]
+    allowed: Tensor  # [R, V / 32]
+    history: Tensor  # [slots, 2, V]
+    latest: Tensor  # [slots]
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """In FP32, which it also returns."""
+    x = x.float()
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight.float()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+    """x [T, heads, D] in FP32, with cos and sin [T, D / 2]. Rounding before the join spares a buffer of FP32."""
+    half = cos.shape[-1]
+    first, second, cos, sin = x[..., :half], x[..., half:], cos[:, None], sin[:, None]
+    return torch.cat([(first * cos - second * sin).to(dtype), (second * cos + first * sin).to(dtype)], -1)
 
 
 def count(rows: Tensor) -> Tensor:
@@ -29,6 +86,19 @@ class Operators:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return functional.linear(x, weight, bias)
+
+    def project(
+        self, x: Tensor, weight: Tensor, norm: Norm | None = None, gated: bool = False, residual: Tensor | None = None
+    ) -> Tensor:
+        """A text model's linear layer, with the norm before it and the SiLU gate or the residual after it."""
+        y = self.multiply(x if norm is None else rms_norm(x, *norm).to(x.dtype), weight)
+        if gated:
+            half = y.shape[1] // 2
+            y = functional.silu(y[:, :half]) * y[:, half:]
+        return y if residual is None else residual + y
+
+    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        return functional.linear(x, weight)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
@@ -57,6 +127,17 @@ class Operators:
         grouped = (q.float() * width**-0.5).transpose(0, 1).reshape(k.shape[1], -1, width)  # [KV heads, group × R, D]
         weights = torch.where(visible, torch.bmm(grouped, k.float().permute(1, 2, 0)), -1e30).softmax(-1)
         return torch.bmm(weights, v.float().transpose(0, 1)).reshape(heads, -1, width).transpose(0, 1).to(q.dtype)
+
+    def attend_paged(self, qkv: Tensor, turn: Turn, cache: Tensor, step: Step, decode: bool) -> Tensor:
+        """Adds the step's keys and values to the cache, and attends: [T, heads × D]. `decode`: one token a sequence."""
+        register()
+        attended: Tensor = torch.ops.stillframe.attend_paged(*turn.split(qkv, cache.shape[2]), cache, *step)
+        return attended.flatten(1)
+
+    def draw(self, logits: Tensor, sequences: Tensor, draw: Draw) -> Tensor:
+        register()
+        drawn: Tensor = torch.ops.stillframe.draw(logits, sequences, *draw)
+        return drawn
 
     def seen_by(self, rows: Tensor, k: Tensor, v: Tensor, tree: Tree | None) -> tuple[Tensor, Tensor, Tensor]:
         """All keys and values, and which of them each of these rows of text sees: [R, P + T]."""

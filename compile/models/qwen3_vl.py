@@ -1,25 +1,35 @@
 """Qwen3-VL, dense: a vision tower at the picture's own shape, DeepStack, and Qwen3 with interleaved M-RoPE."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compile.models.family import Family, Read, StandIn
+from compile.models.family import Read, StandIn, VisionFamily
 from compile.models.layers import Affine, LayerNorm, Part, Rotary, frequencies
 from compile.models.text import TextModel, require
 from compile.models.vision import PatchEmbedding, VisionBlock
+from compile.settings import Shapes
 from compile.tracing.recorder import block
 from runtime.errors import StillframeError
-from runtime.inputs.layouts.qwen3_vl import Qwen3VLLayout
+from runtime.inputs.layouts.qwen3_vl import Qwen3VLLayout, VideoLimits
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.prompts import Prompt
 
 EPS = 1e-6
 VISION_THETA = 10000.0
 _NAMES = {"qkv": "attn.qkv", "proj": "attn.proj", "fc1": "mlp.linear_fc1", "fc2": "mlp.linear_fc2"}
+_PATCHES = {
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+}
+# Of all a clip's frames together, as published. Fine-tunes often leave out the file that says so.
+_VIDEO_PIXELS = {"shortest_edge": 4096, "longest_edge": 25165824}
 
 
 class Merger(Part):
@@ -37,20 +47,20 @@ class Merger(Part):
         return out
 
 
-class Qwen3VL(Family):
+class Qwen3VL(VisionFamily):
     TEXT_ROOT = "model.language_model"
     STAND_IN = StandIn(
-        processor={"processor_class": "Qwen3VLProcessor"},
-        image_processor={
-            "image_processor_type": "Qwen2VLImageProcessorFast",
-            "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
-            "image_mean": [0.5] * 3,
-            "image_std": [0.5] * 3,
-            "patch_size": 16,
-            "temporal_patch_size": 2,
-            "merge_size": 2,
+        files={
+            "processor_config.json": {"processor_class": "Qwen3VLProcessor"},
+            "preprocessor_config.json": _PATCHES
+            | {
+                "image_processor_type": "Qwen2VLImageProcessorFast",
+                "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
+            },
+            "video_preprocessor_config.json": _PATCHES
+            | {"video_processor_type": "Qwen3VLVideoProcessor", "size": _VIDEO_PIXELS},
         },
-        picture="<|vision_start|><|image_pad|><|vision_end|>",
+        parts={kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")},
         tokens={
             "image": "<|image_pad|>",
             "video": "<|video_pad|>",
@@ -68,12 +78,14 @@ class Qwen3VL(Family):
         self.frames, self.taps = vision["temporal_patch_size"], sorted(vision["deepstack_visual_indexes"])
         self.min_pixels = processor.get("min_pixels") or processor["size"]["shortest_edge"]
         self.image_id, self.feature_sets = config["image_token_id"], 1 + len(self.taps)
+        self.video_id, self.video = config["video_token_id"], processor.get("video")
         if len(self.taps) >= text["num_hidden_layers"]:
             raise StillframeError(
                 "The checkpoint has too few text layers for its DeepStack. Choose another model.source."
             )
 
-        self.patch_embed = PatchEmbedding(self.patch, width, processor["image_mean"], processor["image_std"])
+        frames = 1 if self.video is None else self.frames
+        self.patch_embed = PatchEmbedding(self.patch, width, processor["image_mean"], processor["image_std"], frames)
         self.pos_embed = nn.Parameter(torch.empty(vision["num_position_embeddings"], width))
         quarter = frequencies(width // heads // 2, VISION_THETA)
         self.rotary = Rotary(quarter.repeat(2), [0] * len(quarter) + [1] * len(quarter), 2)
@@ -85,11 +97,18 @@ class Qwen3VL(Family):
         self.deepstack_merger_list = nn.ModuleList(Merger(joined, joined, out) for _ in self.taps)
         self.text = TextModel(text, config["tie_word_embeddings"], qk_norm=True)
 
-    def layout(self, image_token: str, images: Sequence[tuple[int, int]], max_pixels: int | None) -> Qwen3VLLayout:
-        if max_pixels is None:  # Sides round to the nearest 32, which may add to the area.
-            free = Qwen3VLLayout(image_token, self.patch, self.merge, self.min_pixels, 2**62)
-            max_pixels = max(math.prod(size) for image in images for size in (image, free.resized(*image)))
-        return Qwen3VLLayout(image_token, self.patch, self.merge, min(self.min_pixels, max_pixels), max_pixels)
+    def layout(self, names: Mapping[int, str], shapes: Shapes) -> Qwen3VLLayout:
+        token, most, video = names[self.image_id], shapes.max_pixels, None
+        if most is None:  # Sides round to the nearest 32, which may add to the area.
+            free = Qwen3VLLayout(token, self.patch, self.merge, self.min_pixels, 2**62)
+            most = max(math.prod(size) for image in shapes.images for size in (image, free.resized(*image)))
+        if self.video is not None:
+            if shapes.video_pixels and shapes.video_pixels > most:
+                raise StillframeError(f"shapes.video_pixels is above the budget of {most}. Raise shapes.max_pixels.")
+            total = _VIDEO_PIXELS | (self.video.get("size") or {})
+            limits = (shapes.video_fps, shapes.video_frames, shapes.video_pixels or most)
+            video = VideoLimits(names[self.video_id], *limits, total["shortest_edge"], total["longest_edge"])
+        return Qwen3VLLayout(token, self.patch, self.merge, min(self.min_pixels, most), most, video)
 
     @block("vision_grid")
     def grid(self, places: Tensor, corner: Tensor) -> Sequence[Tensor]:
@@ -123,15 +142,19 @@ class Qwen3VL(Family):
             name = f"blocks.{n}.{_NAMES.get(part, part)}.{kind}"
         tensor = read(f"model.visual.{name}{'.weight' if name == 'pos_embed' else ''}")
         if name == "patch_embed.proj.weight":
-            # A picture is a pair of equal frames, so the two frames' weights add up: [out, y, x, channel].
-            return tensor.float().sum(2).permute(0, 2, 3, 1).flatten(1)
+            if self.video is None:  # A picture is a pair of equal frames, so the two frames' weights add up.
+                tensor = tensor.float().sum(2, keepdim=True)
+            return tensor.permute(0, 2, 3, 4, 1).flatten(1)  # [out, frame, y, x, channel]
         return tensor
 
     def reference_inputs(self, prompt: Prompt, picture: Picture) -> dict[str, Tensor]:
-        (tile,) = picture.tiles
-        patches = self.patch_embed.normalise(torch.tensor(tile.pixels)).view(-1, 1, self.patch**2, 3)
-        return {
-            "pixel_values": patches.expand(-1, self.frames, -1, -1).permute(0, 3, 1, 2).flatten(1),
-            "image_grid_thw": torch.tensor([[1, tile.rows * self.merge, tile.columns * self.merge]]),
-            "mm_token_type_ids": torch.tensor(prompt.features >= 0).int()[None],
-        }
+        """Each pair of frames goes as a clip of its own, which is how the model reads a longer one."""
+        kinds = (prompt.ids == self.image_id) + 2 * (prompt.ids == self.video_id)
+        inputs = {"mm_token_type_ids": torch.tensor(kinds).int()[None]}
+        for axes, pixels, grid in ((3, "pixel_values", "image_grid_thw"), (4, "pixel_values_videos", "video_grid_thw")):
+            if tiles := [tile for tile in picture.tiles if tile.pixels.ndim == axes]:
+                normal = torch.cat([self.patch_embed.normalise(torch.tensor(tile.pixels)) for tile in tiles])
+                patches = normal.view(len(normal) * self.merge**2, -1, self.patch**2, 3)
+                inputs[pixels] = patches.expand(-1, self.frames, -1, -1).permute(0, 3, 1, 2).flatten(1)
+                inputs[grid] = torch.tensor([[1, tile.rows * self.merge, tile.columns * self.merge] for tile in tiles])
+        return inputs

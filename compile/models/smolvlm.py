@@ -1,16 +1,17 @@
 """SmolVLM: SigLIP on square tiles, a pixel shuffle, and Llama."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compile.models.family import Family, Read, StandIn
+from compile.models.family import Read, StandIn, VisionFamily
 from compile.models.layers import LayerNorm
 from compile.models.text import TextModel, require
 from compile.models.vision import PatchEmbedding, VisionBlock
+from compile.settings import Shapes
 from compile.tracing.recorder import block
 from runtime.inputs.layouts.smolvlm import FENCE, WHOLE, SmolVLMLayout
 from runtime.inputs.layouts.tiles import Picture
@@ -27,20 +28,22 @@ _SOURCES = {
 }
 
 
-class SmolVLM(Family):
+class SmolVLM(VisionFamily):
     """Patches arrive grouped by token, so the pixel shuffle is only a reshape."""
 
     TEXT_ROOT = "model.text_model"
     STAND_IN = StandIn(
-        processor={"processor_class": "Idefics3Processor", "image_seq_len": 64},
-        image_processor={
-            "image_processor_type": "Idefics3ImageProcessor",
-            "size": {"longest_edge": 2048},
-            "max_image_size": {"longest_edge": 512},
-            "image_mean": [0.5] * 3,
-            "image_std": [0.5] * 3,
+        files={
+            "processor_config.json": {"processor_class": "Idefics3Processor", "image_seq_len": 64},
+            "preprocessor_config.json": {
+                "image_processor_type": "Idefics3ImageProcessor",
+                "size": {"longest_edge": 2048},
+                "max_image_size": {"longest_edge": 512},
+                "image_mean": [0.5] * 3,
+                "image_std": [0.5] * 3,
+            },
         },
-        picture="<image>",
+        parts={"image": "<image>"},
         tokens={"image": "<image>"},
         markup=[FENCE, WHOLE, *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7))],
     )
@@ -66,9 +69,11 @@ class SmolVLM(Family):
         self.connector = nn.Linear(width * self.merge**2, text["hidden_size"], bias=False)
         self.text = TextModel(text, config["tie_word_embeddings"], qk_norm=False)
 
-    def layout(self, image_token: str, images: Sequence[tuple[int, int]], max_pixels: int | None) -> SmolVLMLayout:
-        tiles = math.isqrt(max_pixels or max(map(math.prod, images))) // self.tile
-        return SmolVLMLayout(image_token, self.patch, self.merge, self.tile, min(max(tiles, 1), self.most_tiles))
+    def layout(self, names: Mapping[int, str], shapes: Shapes) -> SmolVLMLayout:
+        tiles = math.isqrt(shapes.max_pixels or max(map(math.prod, shapes.images))) // self.tile
+        return SmolVLMLayout(
+            names[self.image_id], self.patch, self.merge, self.tile, min(max(tiles, 1), self.most_tiles)
+        )
 
     @block("vision_embed")
     def embed(self, pixels: Tensor) -> Tensor:

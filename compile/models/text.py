@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from compile.models.layers import Part, RMSNorm, Rotary, frequencies, rms_norm, rotate
-from compile.models.operators import Tree
+from compile.models.layers import Part, RMSNorm, Rotary, frequencies
+from compile.models.operators import Draw, Step, Tree, Turn
 from compile.tracing.recorder import block
 from runtime.errors import StillframeError
+from runtime.generation import columns as at
 
 
 class Tokens(NamedTuple):
@@ -34,37 +35,40 @@ class TextLayer(Part):
 
     @block("text_layer", main=True)
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree | None) -> Tensor:
-        return self.mlp(x, self.ops.attend_text(*self.project(x, cos, sin), tree))
+        return self.mlp(x, self.ops.attend_text(*self.heads_of(x, cos, sin), tree).flatten(1))
+
+    @block("text_prefill")
+    def prefill(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step, decode: bool = False) -> Tensor:
+        qkv = self.ops.project(x, self.qkv.weight, self.norm1())
+        return self.mlp(x, self.ops.attend_paged(qkv, Turn(self.qk_norm, self.eps, cos, sin), cache, step, decode))
+
+    @block("text_decode", main=True)
+    def decode(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
+        return self.prefill(x, cos, sin, cache, step, True)
 
     @block("text_keys")
     def keys(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values alone."""
-        kv = functional.linear(self.norm1(x), self.qkv.weight[self.heads * self.head_dim :])
-        kv = kv.unflatten(1, (-1, self.head_dim))
-        return self._turn(kv[:, : self.kv_heads], self.heads, cos, sin), kv[:, self.kv_heads :].contiguous()
+        kv = self.ops.project(x, self.qkv.weight[self.heads * self.head_dim :], self.norm1())
+        kv, turn = kv.unflatten(1, (-1, self.head_dim)), Turn(self.qk_norm, self.eps, cos, sin)
+        return turn(kv[:, : self.kv_heads], self.heads), kv[:, self.kv_heads :].contiguous()
 
-    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def heads_of(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """x [T, H] → q [T, heads, D], k and v [T, KV heads, D]"""
-        qkv = self.qkv(self.norm1(x)).unflatten(1, (-1, self.head_dim))
-        qk = self._turn(qkv[:, : self.heads + self.kv_heads], 0, cos, sin)
-        return qk[:, : self.heads], qk[:, self.heads :], qkv[:, self.heads + self.kv_heads :]
+        qkv = self.ops.project(x, self.qkv.weight, self.norm1())
+        return Turn(self.qk_norm, self.eps, cos, sin).split(qkv, self.kv_heads)
 
     def mlp(self, x: Tensor, attended: Tensor) -> Tensor:
         """The output projection and the MLP."""
-        x = x + self.proj(attended.flatten(1))
-        both, half = self.gate_up(self.norm2(x)), self.down.in_features
-        out: Tensor = x + self.down(functional.silu(both[:, :half]) * both[:, half:])
-        return out
+        project = self.ops.project
+        x = project(attended, self.proj.weight, residual=x)
+        return project(project(x, self.gate_up.weight, self.norm2(), gated=True), self.down.weight, residual=x)
 
     def at_rows(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Tensor, tree: Tree | None) -> Tensor:
         """This layer's output at a few rows: keys and values for every token, and all else for those alone."""
         k, v = self.keys(x, cos, sin)
         x, cos, sin = (tensor.index_select(0, rows) for tensor in (x, cos, sin))
-        return self.mlp(x, self.ops.attend_rows(self.project(x, cos, sin)[0], k, v, rows, tree))
-
-    def _turn(self, heads: Tensor, first: int, cos: Tensor, sin: Tensor) -> Tensor:
-        normed = heads.float() if self.qk_norm is None else rms_norm(heads, self.qk_norm[first:], self.eps)
-        return rotate(normed, cos, sin, heads.dtype)
+        return self.mlp(x, self.ops.attend_rows(self.heads_of(x, cos, sin)[0], k, v, rows, tree).flatten(1))
 
 
 class TextModel(Part):
@@ -73,7 +77,7 @@ class TextModel(Part):
         scaling = config.get("rope_parameters") or config.get("rope_scaling") or {}
         rope: dict[str, Any] = {"rope_theta": config.get("rope_theta"), **scaling}
         required = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_type": "default"}
-        require(config | rope, required)
+        require(config | rope, required | {"use_sliding_window": False})
         self.layer = nn.ModuleList(TextLayer(config, qk_norm) for _ in range(config["num_hidden_layers"]))
         size = (config["vocab_size"], config["hidden_size"])
         self.embedding = nn.Parameter(torch.empty(size))
@@ -92,27 +96,60 @@ class TextModel(Part):
         self, tokens: Tokens, features: Sequence[Tensor], trees: Sequence[Tree | None], rows: Tensor, picks: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Features after the first are DeepStack's: they are added after the first layers, one each."""
-        x, cos, sin = self.embed(tokens, features[0])
+        x, cos, sin = self.embed(tokens, *features[:1])
         for n, layer in enumerate(self.layers[:-1]):
             x = layer(x, cos, sin, trees[n])
             if n + 1 < len(features):
                 x = self.inject(x, tokens.feature_rows, features[n + 1])
         return self.finish(x, cos, sin, rows, picks, trees[-1])
 
-    def prefix(self, tokens: Tokens, features: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def prefix(self, tokens: Tokens, features: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Every layer's keys and values for plain text."""
-        x, cos, sin = self.embed(tokens, features)
+        x, cos, sin = self.embed(tokens, *features[:1])
         kept = [self.layers[0].keys(x, cos, sin)]
         for layer, following in zip(self.layers, self.layers[1:], strict=False):
             x = layer(x, cos, sin, None)
             kept.append(following.keys(x, cos, sin))
         return kept
 
+    def generate(
+        self, step: Step, features: Sequence[Tensor], caches: Sequence[Tensor], draw: Draw, decode: bool
+    ) -> Tensor:
+        """Adds a step's tokens to the cache, and draws each sequence's next. With `decode`, each has one, of text."""
+        x, cos, sin = self.enter(step.tokens, draw.latest, *features[:1])
+        for n, layer in enumerate(self.layers):
+            x = (layer.decode if decode else layer.prefill)(x, cos, sin, caches[n], step)
+            if n + 1 < len(features) and not decode:
+                x = self.inject_step(x, step.tokens, features[n + 1])
+        return self.sample(self.logits(x if decode else self.ends(x, step.sequences)), step.sequences, draw)
+
+    @block("text_enter")
+    def enter(self, tokens: Tensor, latest: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        ids = tokens[:, at.ID]
+        ids = torch.where(ids < 0, latest.index_select(0, (-1 - ids).clamp(min=0)), ids)
+        return self.embed(Tokens(ids, tokens[:, at.POSITION : at.FEATURE], tokens[:, at.FEATURE]), features)
+
+    @block("text_inject")
+    def inject_step(self, x: Tensor, tokens: Tensor, features: Tensor) -> Tensor:
+        return self.inject(x, tokens[:, at.FEATURE], features)
+
+    @block("text_ends")
+    def ends(self, x: Tensor, sequences: Tensor) -> Tensor:
+        return x.index_select(0, (sequences[:, at.START] + sequences[:, at.COUNT] - 1).clamp(min=0))
+
+    @block("text_head", main=True)
+    def logits(self, x: Tensor) -> Tensor:
+        return self.ops.project(x, self.embedding if self.head is None else self.head, self.norm())
+
+    @block("text_sample")
+    def sample(self, logits: Tensor, sequences: Tensor, draw: Draw) -> Tensor:
+        return self.ops.draw(logits, sequences, draw)
+
     @block("text_embed")
-    def embed(self, tokens: Tokens, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def embed(self, tokens: Tokens, features: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         text = functional.embedding(tokens.ids, self.embedding)
         cos, sin = self.rotary(tokens.positions)
-        return self._place(features, tokens.feature_rows, text), cos, sin
+        return text if features is None else self._place(features, tokens.feature_rows, text), cos, sin
 
     @block("text_inject")
     def inject(self, x: Tensor, feature_rows: Tensor, features: Tensor) -> Tensor:
@@ -123,8 +160,7 @@ class TextModel(Part):
         self, x: Tensor, cos: Tensor, sin: Tensor, rows: Tensor, picks: Tensor, tree: Tree | None
     ) -> tuple[Tensor, Tensor]:
         """The last layer and the head at `rows` [R]: the first's log-probabilities, and those at `picks` of R × V."""
-        x = self.norm(self.layers[-1].at_rows(x, cos, sin, rows, tree))
-        logits = functional.linear(x, self.embedding if self.head is None else self.head)
+        logits = self.logits(self.layers[-1].at_rows(x, cos, sin, rows, tree))
         peak = logits.amax(1, keepdim=True).float()
         total = (logits.float() - peak).exp().sum(1).log() + peak[:, 0]
         picked = logits.flatten().index_select(0, picks).float() - total.index_select(0, picks // logits.shape[1])

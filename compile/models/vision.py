@@ -5,25 +5,29 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from compile.models.layers import Affine, LayerNorm, Part, Table, rotate
+from compile.models.layers import Affine, LayerNorm, Part, Table
+from compile.models.operators import rotate
 from compile.tracing.recorder import block
 
 
 class PatchEmbedding(nn.Module):
     """The checkpoint's convolution as the matrix product that it is. cuDNN's Conv3d can be 20 times slower."""
 
-    def __init__(self, patch: int, width: int, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(self, patch: int, width: int, mean: Sequence[float], std: Sequence[float], frames: int = 1) -> None:
         super().__init__()
+        self.pixels = (patch * patch * 3,) if frames == 1 else (frames, patch * patch * 3)
+        """The shape of one patch."""
         shift, scale = (torch.tensor(values, device="cpu").repeat(patch * patch) * 255 for values in (mean, std))
         self.shift, self.scale = Table(shift), Table(scale)
-        self.proj = Affine(patch * patch * 3, width)
+        self.proj = Affine(frames * patch * patch * 3, width)
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """The same on the host, for a reference model."""
         return (pixels.float() - self.shift.constant) / self.scale.constant
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x: Tensor = self.proj(((pixels.float() - self.shift.values) / self.scale.values).to(self.proj.bias.dtype))
+        normal = (pixels.float() - self.shift.values) / self.scale.values
+        x: Tensor = self.proj(normal.flatten(2).to(self.proj.bias.dtype))
         return x
 
 

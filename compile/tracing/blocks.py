@@ -51,6 +51,11 @@ class Block:
             for small, large in zip(first, last, strict=True)
         ]
 
+    @property
+    def rows(self) -> int:
+        """The most that its first input has."""
+        return self.uses[-1][0].shape[0]
+
     def typical(self) -> tuple[Spec, ...]:
         """The shapes to tune for: most requests hold a whole frame."""
         return self.uses[len(self.uses) * 2 // 3]

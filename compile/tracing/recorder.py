@@ -17,7 +17,7 @@ _recorder: "ContextVar[Recorder | None]" = ContextVar("recorder", default=None)
 
 
 def block(name: str, main: bool = False) -> Callable[[Method], Method]:
-    """Marks a module's method as a unit of compilation. A `main` block is one that a stage repeats for every layer."""
+    """Marks a module's method as a unit of compilation. A `main` block takes much of its stage's time."""
 
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
@@ -56,7 +56,7 @@ class Recorder:
         self._watch = _Watch()
         self._calls: list[tuple[str, list[str], list[str]]] = []
         self._values: dict[int, tuple[str, Tensor]] = {}
-        self._fixed: int | None = None
+        self._variant = ""
 
     def input(self, name: str, dtype: str, *shape: int) -> Tensor:
         """One of the shared buffers, for the next program to read."""
@@ -66,9 +66,9 @@ class Recorder:
         self._values[id(tensor)] = name, tensor
         return tensor
 
-    def record(self, kind: str, size: int, run: Callable[[], Mapping[str, Tensor]], fixed: bool = False) -> Program:
-        """`run` returns the shared buffers that it fills. A `fixed` program gets main blocks of its own."""
-        self._fixed = size if fixed else None
+    def record(self, kind: str, size: int, run: Callable[[], Mapping[str, Tensor]], variant: str = "") -> Program:
+        """`run` returns the shared buffers that it fills. The programs of a `variant` get main blocks of their own."""
+        self._variant = variant
         token = _recorder.set(self)
         try:
             with self._watch:
@@ -96,15 +96,15 @@ class Recorder:
             self._traced[kind, specs] = self._trace(module, method, arguments)
         weights, results, result_structure = self._traced[kind, specs]
 
-        fixed = self._fixed if main else None
-        if (kind, fixed) not in self._by_key:
-            name += f"_at_{fixed}" if fixed else ""
+        variant = self._variant if main else ""
+        if (kind, variant) not in self._by_key:
+            name += f"_{variant}" if variant else ""
             twins = sum(other == name or other.startswith(f"{name}-") for other in self.blocks)
             name += f"-{twins + 1}" if twins else ""
-            self._by_key[kind, fixed] = self.blocks[name] = Block(
+            self._by_key[kind, variant] = self.blocks[name] = Block(
                 name, module, method, structure, absent, weights, main
             )
-        found = self._by_key[kind, fixed]
+        found = self._by_key[kind, variant]
         use = (*specs, *(spec_of(parameters[weight]) for weight in weights))
         found.uses = sorted({*found.uses, use}, key=lambda inputs: sum(spec.nbytes for spec in inputs))
 

@@ -11,14 +11,17 @@ from compile.models.operators import Operators
 from compile.plan import Plan
 from compile.survey import trace
 from compile.tracing.blocks import Block
+from compile.verify.running import run_case
 from compile.verify.verdict import Divergence, Expectation
 from runtime.backends import LoadedKernel
 from runtime.execution.device import Replay, Storage
 from runtime.execution.executor import Executor
 from runtime.execution.torch_device import TorchDevice
+from runtime.generation import columns as at
+from runtime.inputs.prompts import Prompter
 from runtime.package.folder import Package
 from runtime.package.manifest import Call, Program, Spec
-from runtime.scoring.scorer import Scorer
+from runtime.responder import open_workload
 
 # A kernel diverges when it is this many times as far from FP32 as PyTorch's own kernels are in the same type.
 FACTOR, FLOOR = 4.0, 1e-4
@@ -53,7 +56,12 @@ class _Watching(TorchDevice):
             outputs = super().call(call, kernel, list(inputs), specs)
         except RuntimeError as error:
             raise _DivergedError(Divergence(call.kernel, place, f"it does not run ({error})")) from None
-        for ours, theirs, truth in zip(outputs, plain, exact, strict=True):
+        compared = list(zip(outputs, plain, exact, strict=True))
+        if call.outputs == ("drawn",):  # A kernel need not write what no sequence asked for.
+            asked = exact[0] != 0
+            asked[:, at.TOKEN] = False
+            compared = [(outputs[0][asked], plain[0][asked], exact[0][asked])]
+        for ours, theirs, truth in compared:
             error_of = [float((x.float() - truth).norm() / truth.norm().clamp(min=1e-30)) for x in (ours, theirs)]
             if not error_of[0] <= FACTOR * error_of[1] + FLOOR:
                 cause = "its relative error is {:.2g}, and that of PyTorch's own kernels {:.2g}".format(*error_of)
@@ -64,10 +72,11 @@ class _Watching(TorchDevice):
 def diagnose(plan: Plan, expected: Expectation) -> Divergence | None:
     torch.backends.cuda.matmul.allow_tf32 = False
     device = _Watching(plan.device, trace(plan)[1])
-    with contextlib.closing(Scorer(Executor(Package.open(plan.package), device))) as scorer:
+    package = Package.open(plan.package)
+    with contextlib.closing(open_workload(Executor(package, device), Prompter(package).tokenizer.size)) as workload:
         try:
             for case in expected.cases:
-                scorer.start(case.job).result()
+                run_case(workload, case)
         except _DivergedError as error:
             found: Divergence = error.args[0]
             return found

@@ -23,10 +23,11 @@ def expect(plan: Plan, frames: Sequence[Path]) -> Expectation:
     exact = Reference(plan, torch.float32)
     answers = {frame: decide(prompter, exact.score, *ask_about(frame, plan.settings.prompt))[0][0] for frame in frames}
     rough = None if plan.dtype == "float32" else Reference(plan, torch.bfloat16)
-    return Expectation([case for probe in make_probes(plan, prompter) for case in _cases(probe, exact, rough)], answers)
+    probes, generates = make_probes(plan, prompter), plan.buckets.context > 0
+    return Expectation([case for probe in probes for case in _cases(probe, exact, rough, generates)], answers)
 
 
-def _cases(probe: Probe, exact: Reference, rough: Reference | None) -> Iterator[Case]:
+def _cases(probe: Probe, exact: Reference, rough: Reference | None, generates: bool) -> Iterator[Case]:
     lengths = sorted({length for request in probe.requests for length in request.lengths})
     inputs = (probe.picture, probe.prompt, [length - 1 for length in lengths])
     truth = exact.logprobs(*inputs)
@@ -38,5 +39,12 @@ def _cases(probe: Probe, exact: Reference, rough: Reference | None) -> Iterator[
         rows[length] = Row(tokens, row[tokens], rms(rounded[tokens] - row[tokens]))
     for request in probe.requests:
         decoys = [request.decoy] if request.decoy else []
-        queries = [Query(probe.prompt[:n], (), rows[n].tokens.tolist() if decoys else None) for n in request.lengths]
-        yield Case(Job(probe.picture, queries + decoys), [rows[length] for length in request.lengths])
+        queries = [
+            Query(
+                probe.prompt[: n - request.drawn],
+                probe.prompt.ids[n - request.drawn : n].tolist(),
+                rows[n].tokens.tolist() if decoys or generates else None,
+            )
+            for n in request.lengths
+        ]
+        yield Case(Job(probe.picture, queries + decoys), [rows[n] for n in request.lengths], request.drawn > 0)

@@ -1,18 +1,23 @@
 """The requests that a build is verified on. On a GPU they reach every program, as each is a graph of its own."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from compile.plan import Plan
+from runtime.generation.columns import PAGE
+from runtime.inputs.layouts.qwen3_vl import VISION_END, VISION_START, Qwen3VLLayout
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.messages import Message
 from runtime.inputs.prompts import Prompt, Prompter
 from runtime.scoring.job import Query
 
+# The replies of a batch have this many different lengths.
+_REPLIES = 8
 _QUESTION = "Describe it."
 _TEXT = (
     "The picture shows bright shapes on a soft background. A camera above the front door takes two such frames every "
@@ -27,6 +32,8 @@ class Request:
 
     lengths: Sequence[int]
     decoy: Query | None = None
+    drawn: int = 0
+    """So many tokens at the end of each length are generated, and not given."""
 
 
 @dataclass(frozen=True)
@@ -51,40 +58,65 @@ def draw_picture(width: int, height: int, seed: int = 0) -> Image.Image:
 
 
 def make_probes(plan: Plan, prompter: Prompter) -> Iterator[Probe]:
-    buckets, filler = plan.buckets, prompter.tokenizer.encode_text(_TEXT)
+    layout, buckets, ask = prompter.layout, plan.buckets, functools.partial(_ask, prompter)
+    first, *others = sorted(plan.settings.shapes.images, key=lambda size: -sum(layout.tile_tokens(*size)))
+    camera = first if layout.max_tokens else None
+    yield (_generation if buckets.context else _scoring)(plan, functools.partial(ask, camera))
 
-    def reached(sizes: Sequence[int]) -> list[int]:
-        """A CPU runs the same kernels at every size, and slowly."""
-        return list(sizes) if plan.device == "cuda" else sorted({*sizes[:1], *sizes[-1:]})
-
-    def ask(size: tuple[int, int] | None, length: int = 0) -> tuple[Picture | None, Prompt]:
-        parts = (draw_picture(*size, seed=sum(size)), _QUESTION) if size else (_QUESTION,)
-        picture, (prompt,) = prompter.build([[Message("user", parts)]])
-        return picture, prompt.extended(list(itertools.islice(itertools.cycle(filler), max(0, length - len(prompt)))))
-
-    first, *others = sorted(plan.settings.shapes.images, key=lambda size: -sum(prompter.layout.tile_tokens(*size)))
-    picture, prompt = ask(first, buckets.causal[-1])
-    requests = [Request([size - n % 2 for n, size in enumerate(reached(buckets.causal))])]
-    for size in reached(buckets.tree):
-        length = min(size - 8, len(prompt))
-        # Token 0 sorts first, so the decoy lies between the shared start and the rest of the real sequence.
-        requests.append(Request([length, length - 1], Query(prompt[: length - 4], [0] * (size - length - 1), [0])))
-    yield Probe(picture, prompt, requests)
-
-    for shape in [*others, *_undeclared(plan, reached(buckets.padded_vision))]:
+    for shape in [*others, *_undeclared(plan, _reached(plan, buckets.padded_vision))] if camera else ():
         picture, prompt = ask(shape)
         yield Probe(picture, prompt, [Request([len(prompt)])])
 
-    # Text alone, after pictures. The runtime keeps a start that comes twice, and then one that is well longer.
-    kept = reached(buckets.prefix)
-    _, prompt = ask(None, kept[-1] + 1)
-    yield Probe(None, prompt, [Request([size + 1]) for size in kept for _ in range(2)])
+    if isinstance(layout, Qwen3VLLayout) and layout.video:
+        earlier, later = (layout.cut(draw_picture(300, 200, seed)).tiles[0] for seed in range(2))
+        picture = Picture((earlier.before(later),), VISION_START + layout.video.token + VISION_END, spatial=True)
+        prompt = prompter.place(prompter.tokenizer.encode(_QUESTION + picture.markup + _QUESTION), picture)
+        yield Probe(picture, prompt, [Request([len(prompt)])])
+
+    # Text alone, after pictures. A `score` package keeps a start that comes twice, and then one that is well longer.
+    kept = _reached(plan, buckets.prefix or buckets.prefill[:1])
+    _, prompt = ask(None, kept[-1] + 1 - bool(buckets.context))
+    yield Probe(None, prompt, [Request([min(size + 1, len(prompt))]) for size in kept for _ in range(2)])
+
+
+def _scoring(plan: Plan, ask: Callable[[int], tuple[Picture | None, Prompt]]) -> Probe:
+    picture, prompt = ask(plan.buckets.causal[-1])
+    requests = [Request([size - n % 2 for n, size in enumerate(_reached(plan, plan.buckets.causal))])]
+    for size in _reached(plan, plan.buckets.tree):
+        length = min(size - 8, len(prompt))
+        # Token 0 sorts first, so the decoy lies between the shared start and the rest of the real sequence.
+        requests.append(Request([length, length - 1], Query(prompt[: length - 4], [0] * (size - length - 1), [0])))
+    return Probe(picture, prompt, requests)
+
+
+def _generation(plan: Plan, ask: Callable[[int], tuple[Picture | None, Prompt]]) -> Probe:
+    """A prompt for each prefill program, and one of two chunks. Then replies at each batch size, across a page's end."""
+    buckets, drawn = plan.buckets, PAGE + 2 if plan.device == "cuda" else 3
+    picture, prompt = ask(min(buckets.prefill[-1] + PAGE + 3, plan.settings.shapes.context - drawn - _REPLIES - 1))
+    sizes = [size - n % 2 for n, size in enumerate(_reached(plan, buckets.prefill))]
+    requests = [Request([min(size, len(prompt))]) for size in sizes] + [Request([len(prompt), len(prompt) - 7])]
+    ends = itertools.cycle(range(len(prompt) + drawn, len(prompt) + drawn + _REPLIES))
+    sizes = [size for size in buckets.decode if size == 2 or size in _reached(plan, buckets.decode)]
+    requests += [Request(list(itertools.islice(ends, size)), drawn=drawn) for size in sizes]
+    return Probe(picture, prompt.extended(prompt.ids[-1:].tolist() * (drawn + _REPLIES)), requests)
+
+
+def _ask(prompter: Prompter, size: tuple[int, int] | None, length: int = 0) -> tuple[Picture | None, Prompt]:
+    parts = (draw_picture(*size, seed=sum(size)), _QUESTION) if size else (_QUESTION,)
+    picture, (prompt,) = prompter.build([[Message("user", parts)]])
+    filler = itertools.cycle(prompter.tokenizer.encode_text(_TEXT))
+    return picture, prompt.extended(list(itertools.islice(filler, max(0, length - len(prompt)))))
+
+
+def _reached(plan: Plan, sizes: Sequence[int]) -> list[int]:
+    """A CPU runs the same kernels at every size, and slowly."""
+    return list(sizes) if plan.device == "cuda" else sorted({*sizes[:1], *sizes[-1:]})
 
 
 def _undeclared(plan: Plan, buckets: Sequence[int]) -> list[tuple[int, int]]:
     """For each padded bucket, an upright picture that nearly fills it."""
     layout = plan.model.layout
-    if not buckets:
+    if not isinstance(layout, Qwen3VLLayout):
         return [(300, 500)]
     side, most = layout.patch * layout.merge, int(layout.max_tokens**0.5) + 1
     sizes = [(across * side, down * side) for across in range(1, most) for down in range(across, 3 * across + 1)]

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from accelerate import init_empty_weights
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForImageTextToText
 
 from compile.checkpoints.tensors import Tensors
 from compile.models import build_model
+from compile.models.family import VisionFamily
 from compile.plan import Plan
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.prompts import Prompt
@@ -37,8 +38,9 @@ class Reference:
         self._device, self._dtype = plan.device, dtype
         self._family = build_model(plan.config, plan.processor, "float32")
         with init_empty_weights(include_buffers=False):
-            config = AutoConfig.from_pretrained(plan.checkpoint, trust_remote_code=False)
-            model = AutoModelForImageTextToText.from_config(config, dtype=dtype, attn_implementation="sdpa")
+            config = transformers.AutoConfig.from_pretrained(plan.checkpoint, trust_remote_code=False)
+            loader = getattr(transformers, self._family.AUTO_CLASS)
+            model = loader.from_config(config, dtype=dtype, attn_implementation="sdpa")
         self._model = model.eval()
         self._family.mend_reference(model)
         tensors, embedding = Tensors(plan.checkpoint), model.get_input_embeddings()
@@ -62,7 +64,7 @@ class Reference:
         """[rows, vocabulary]: what follows each of these tokens."""
         ids = torch.tensor(prompt.ids, dtype=torch.int64)[None]
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "logits_to_keep": torch.tensor(rows)}
-        if picture:
+        if picture and isinstance(self._family, VisionFamily):
             accepted = inspect.signature(self._model.forward).parameters
             inputs |= {key: x for key, x in self._family.reference_inputs(prompt, picture).items() if key in accepted}
         moved: dict[str, Any] = {

@@ -32,6 +32,8 @@ class Case:
     job: Job
     rows: Sequence[Row]
     """For the job's first queries. Any others are decoys, which those must not see."""
+    drawn: bool = False
+    """The queries' extra tokens, which are all the same, are to be drawn one by one as a reply's are."""
 
 
 @dataclass(frozen=True)

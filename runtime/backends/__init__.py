@@ -29,7 +29,8 @@ class PointerKernel(ABC):
         """Enqueues the kernel on its inputs' addresses and then its outputs'."""
 
 
-# The other kind maps a list of torch tensors to a list of new ones.
+# The other kind maps a list of torch tensors to a list of new ones. If it has a true `waits_for_device`, the programs
+# that call it are not captured.
 LoadedKernel = PointerKernel | Callable[[list[Any]], list[Any]]
 
 

@@ -3,13 +3,15 @@
 import functools
 import json
 import operator
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from runtime.backends import operators
+
 NEEDS_TORCH = True
+OWN = "stillframe."
 ARITHMETIC = {name: getattr(operator, name) for name in ("getitem", "add", "sub", "mul", "floordiv")}
 
 
@@ -17,12 +19,14 @@ def binding(device: str) -> dict[str, str]:
     return {}
 
 
-def load(path: Path, device: str) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
-    graph = json.loads(path.read_bytes())
-    steps = [(_operator(step["op"]), step) for step in graph["steps"]]
+class Graph:
+    def __init__(self, path: Path, device: str) -> None:
+        self._graph, self._device = json.loads(path.read_bytes()), device
+        self._steps = [(_operator(step["op"]), step) for step in self._graph["steps"]]
+        self.waits_for_device = any(step["op"].startswith(OWN) for step in self._graph["steps"])
 
-    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        values: dict[str, Any] = dict(zip(graph["inputs"], inputs, strict=True))
+    def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        values: dict[str, Any] = dict(zip(self._graph["inputs"], inputs, strict=True))
 
         def decode(item: Any) -> Any:
             if isinstance(item, list):
@@ -30,17 +34,21 @@ def load(path: Path, device: str) -> Callable[[list[torch.Tensor]], list[torch.T
             if not isinstance(item, dict):
                 return item
             ((kind, name),) = item.items()
-            return values[name] if kind == "value" else getattr(torch, name) if kind == "torch" else device
+            return values[name] if kind == "value" else getattr(torch, name) if kind == "torch" else self._device
 
-        for function, step in steps:
+        for function, step in self._steps:
             keywords = {key: decode(item) for key, item in step["kwargs"].items()}
             values[step["name"]] = function(*decode(step["args"]), **keywords)
             for name in step["frees"]:
                 del values[name]
-        return [values[name] for name in graph["outputs"]]
+        return [values[name] for name in self._graph["outputs"]]
 
-    return run
+
+def load(path: Path, device: str) -> Graph:
+    operators.register()
+    return Graph(path, device)
 
 
 def _operator(name: str) -> Any:
-    return ARITHMETIC.get(name) or functools.reduce(getattr, name.split("."), torch.ops.aten)
+    library = torch.ops if name.startswith(OWN) else torch.ops.aten
+    return ARITHMETIC.get(name) or functools.reduce(getattr, name.split("."), library)

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 import xxhash
 
+from runtime.backends import operators
+
 NEEDS_TORCH = True
 
 
@@ -22,6 +24,7 @@ def binding(device: str) -> dict[str, str]:
 
 
 def load(path: Path, device: str) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    operators.register()
     # Not `aoti_load_package`, which runs a C++ compiler and imports 150 MiB. Single-threaded, so it can be captured.
     index = torch.cuda.current_device() if device == "cuda" else -1
     loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index)

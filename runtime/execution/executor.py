@@ -83,6 +83,7 @@ class Executor:
         self._replays = {(p.kind, p.size): replay for p, replay in zip(programs, replays, strict=True)}
         # Two of each kind: one launch is staged while the one before it runs.
         self._stages = {kind: deque([_Stage(), _Stage()]) for kind in self.programs}
+        self._rows: dict[str, tuple[np.ndarray, Mark]] = {}
 
     def largest(self, kind: str) -> Program:
         return self.programs[kind][max(self.programs[kind])]
@@ -119,6 +120,16 @@ class Executor:
         stage.launch = Launch(program.kind, start, end, device.mark(), {name: typed(name) for name in outputs})
         return stage.launch
 
+    def write(self, name: str, row: int, array: np.ndarray) -> None:
+        """Sets one row of a buffer, after all that has been launched."""
+        if name not in self._rows:
+            self._rows[name] = self._device.staging(array.nbytes), self._device.mark()
+        staged, free = self._rows[name]
+        free.wait()
+        staged[:] = array.reshape(-1).view(np.uint8)
+        self._device.upload(self._places[name].at(row * array.nbytes), staged)
+        self._rows[name] = staged, self._device.mark()
+
     def move(self, program: Program, name: str, rows: int, to: int) -> None:
         """Copies a buffer's first rows to a later row."""
         row = program.values[name].nbytes // program.values[name].shape[0]
@@ -126,7 +137,7 @@ class Executor:
 
     def close(self) -> None:
         self._device.mark().wait()
-        self._replays, self._stages, self._places, self._storage = {}, {}, {}, None
+        self._replays, self._stages, self._rows, self._places, self._storage = {}, {}, {}, {}, None
         with _LOADING:
             self._device.close()
 
@@ -140,10 +151,11 @@ class Executor:
                 f"{manifest.model.title} needs {memory.gigabytes(needed)} of memory on the {manifest.device} device, "
                 f"and {memory.gigabytes(free)} is free. Stop other programs, or build a smaller model."
             )
-        kernels = {
-            name: backends.find(kernel.backend).load(package.path(kernel.file), manifest.device)
-            for name, kernel in manifest.kernels.items()
+        loaded = {  # Several blocks may share a file.
+            kernel: backends.find(kernel.backend).load(package.path(kernel.file), manifest.device)
+            for kernel in dict.fromkeys(manifest.kernels.values())
         }
+        kernels = {name: loaded[kernel] for name, kernel in manifest.kernels.items()}
         places: dict[str, Place] = load_weights(package, shards, device)
         return Storage(kernels, weights, places | {name: device.allocate(size) for name, size in self._sizes.items()})
 

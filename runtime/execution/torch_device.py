@@ -87,6 +87,11 @@ class TorchDevice:
         runs: list[Replay] = [functools.partial(self.run, program, storage, weights) for program in programs]
         if not self._gpu:
             return runs  # A CPU has nothing to capture, and its first run is as fast as the rest.
+        capturable = {
+            index: program
+            for index, program in enumerate(programs)
+            if not any(getattr(storage.kernels[call.kernel], "waits_for_device", False) for call in program.calls)
+        }
         torch.cuda.reset_peak_memory_stats()
         for program in programs:
             # Libraries choose kernels and allocate workspaces on first use, which a graph cannot hold.
@@ -95,7 +100,7 @@ class TorchDevice:
         arena = int(ARENA_SLACK * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()))
         torch.cuda.empty_cache()
         pool = torch.cuda.graph_pool_handle()
-        for index, program in enumerate(programs):
+        for index, program in capturable.items():
             if any(isinstance(storage.kernels[call.kernel], PointerKernel) for call in program.calls):
                 self.run(program.first_calls(), storage, weights)  # TensorRT cannot capture a change of shape.
             graph = torch.cuda.CUDAGraph()

@@ -1,6 +1,7 @@
-"""The one thing that a `score` package computes: log-probabilities at these rows of these sequences."""
+"""All that `choose` needs of a package: log-probabilities at these rows of these sequences."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,3 +35,11 @@ class Scores:
     cached_tokens: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
     """The device's time, by kind of program."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job, as the loop takes it."""
+
+    job: Job
+    future: "Future[Scores]" = field(default_factory=Future)

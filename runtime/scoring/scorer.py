@@ -1,24 +1,26 @@
 """Runs a job: the picture's tiles through the vision programs, then its queries through the text programs."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 import numpy as np
 
 from runtime.errors import InputError
 from runtime.execution.executor import Executor, Launch
-from runtime.inputs.layouts.tiles import Picture, Tile
+from runtime.execution.vision import Vision
+from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.prompts import Prompt
-from runtime.scoring.job import Job, Scores
+from runtime.loop import settle
+from runtime.scoring.job import Job, Scores, Task
 from runtime.scoring.prefix import PrefixCache
 from runtime.scoring.tree import Capacity, Pass, pack
 
 
 @dataclass
-class Running:
+class _Running:
     """A job whose programs have all been launched."""
 
-    job: Job
+    task: Task
     launches: list[Launch]
     passes: list[tuple[Pass, Launch]]
     cached_tokens: int
@@ -26,19 +28,19 @@ class Running:
     def ready(self) -> bool:
         return self.launches[-1].ready()
 
-    def result(self) -> Scores:
+    def land(self) -> None:
         rows: dict[int, np.ndarray] = {}
         for packed, launch in self.passes:
             outputs, start = launch.result(), 0
             for index in packed.queries:
-                wanted = self.job.queries[index].wanted
+                wanted = self.task.job.queries[index].wanted
                 rows[index] = outputs["logprobs"] if wanted is None else outputs["picked"][start : start + len(wanted)]
                 start += len(wanted or ())
         seconds: dict[str, float] = defaultdict(float)
         for launch in self.launches:
             launch.result()
             seconds[launch.kind] += launch.seconds
-        return Scores([rows[index] for index in range(len(rows))], self.cached_tokens, dict(seconds))
+        settle(self.task.future, Scores([rows[n] for n in range(len(rows))], self.cached_tokens, dict(seconds)))
 
 
 class Scorer:
@@ -48,42 +50,43 @@ class Scorer:
         self._capacity = Capacity(tree.size, tree.values["rows"].shape[0], tree.values["picks"].shape[0])
         self._vocabulary = tree.values["logprobs"].shape[0]
         self._prefix = PrefixCache(executor.manifest.limits.shortest_prefix, executor.largest("prefix").size)
-        self._grid = (0, 0)
+        self._vision = Vision(executor)
+        self._waiting: deque[Task] = deque()
 
-    def start(self, job: Job) -> Running:
-        """Launches the job, without waiting for the device."""
-        longest = max(len(query.prompt) + len(query.extra) for query in job.queries)
+    def add(self, task: Task) -> None:
+        longest = max(len(query.prompt) + len(query.extra) for query in task.job.queries)
         if longest > self._capacity.tokens:
             raise InputError(
                 f"A prompt and its choice have {longest} tokens, and this package takes {self._capacity.tokens}. "
                 "Shorten them, or rebuild with a larger shapes.text_tokens."
             )
+        self._waiting.append(task)
+
+    def launch(self) -> _Running | None:
+        """The whole of the next job."""
+        while self._waiting and self._waiting[0].future.cancelled():
+            self._waiting.popleft()
+        if not self._waiting:
+            return None
+        task = self._waiting.popleft()
+        job = task.job
         launches = self._see(job.picture) if job.picture else []
         skip, lead = self._prefix.admit(job.queries)
         if lead:
             program = self._executor.fitting("prefix", len(lead))
             launches.append(self._executor.launch(program, _tokens(lead, program.size)))
         passes = [(packed, self._read(job, packed, skip)) for packed in pack(job.queries, skip, self._capacity)]
-        return Running(job, launches + [launch for _, launch in passes], passes, 0 if lead else skip)
+        return _Running(task, launches + [launch for _, launch in passes], passes, 0 if lead else skip)
 
     def close(self) -> None:
         self._executor.close()
 
     def _see(self, picture: Picture) -> list[Launch]:
-        """Fills the feature buffers. A program writes their first rows, so the last tile goes first and is moved."""
-        executor, launches = self._executor, []
-        start = sum(map(len, picture.tiles))
+        """Fills the feature buffers. A program writes their first rows, so the last tile goes first."""
+        launches, start = [], sum(map(len, picture.tiles))
         for tile in reversed(picture.tiles):
-            if "grid" in executor.programs and self._grid != (tile.rows, tile.columns):
-                launches.append(executor.launch(executor.largest("grid"), _grid(tile)))
-                self._grid = (tile.rows, tile.columns)
-            program = executor.programs["vision"].get(len(tile)) or executor.fitting("padded_vision", len(tile))
-            inputs = {"pixels": tile.pixels, "patches": np.array([len(tile) * tile.pixels.shape[1]], np.int32)}
-            launches.append(executor.launch(program, inputs))
-            if start := start - len(tile):
-                for name in program.values:
-                    if name.startswith("features."):
-                        executor.move(program, name, len(tile), start)
+            start -= len(tile)
+            launches += self._vision.see(tile, start)
         return launches
 
     def _read(self, job: Job, packed: Pass, skip: int) -> Launch:
@@ -106,11 +109,3 @@ def _tokens(prompt: Prompt, size: int) -> dict[str, np.ndarray]:
     rows = np.full(size, -1, np.int32)
     rows[: len(prompt)] = prompt.features
     return {"ids": prompt.ids, "feature_rows": rows, "positions": prompt.positions}
-
-
-def _grid(tile: Tile) -> dict[str, np.ndarray]:
-    """Each patch's row and column, and the last of each."""
-    merge = round(tile.pixels.shape[1] ** 0.5)
-    row, column, down, across = np.indices((tile.rows, tile.columns, merge, merge), np.int32)
-    places = np.stack([row * merge + down, column * merge + across], -1).reshape(len(tile), -1, 2)
-    return {"places": places, "corner": places[-1, -1]}

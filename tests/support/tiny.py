@@ -57,6 +57,12 @@ SMOLVLM = {
         "patch_size": 16,
     },
 }
+TEXT = {
+    "model_type": "qwen3",
+    "tie_word_embeddings": True,
+    **{key: value for key, value in QWEN["text_config"].items() if key != "rope_scaling"},
+}
+CHAT = ("workload=chat", "shapes.context=1024", "shapes.batch=4")
 DEFAULTS = ("backend=eager", "device=cpu", "dtype=float32", "shapes.images=[512x320]")
 
 

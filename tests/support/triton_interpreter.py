@@ -17,7 +17,7 @@ def begin():
 
 
 def attend(qkv, heads, mask, causal, tiling, device="cpu"):
-    from compile.backends import flash
+    from compile.backends.kernels import flash
 
     q, k, v = qkv.to(device).split(heads, 1)
     return flash.launch(flash.kernel, q, k, v, [x.to(device) for x in mask], causal, tiling).cpu()

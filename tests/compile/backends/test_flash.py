@@ -11,7 +11,7 @@ from compile.models.operators import Operators, Tree
 from tests.support import triton_interpreter
 
 triton = pytest.importorskip("triton")
-flash = pytest.importorskip("compile.backends.flash")
+flash = pytest.importorskip("compile.backends.kernels.flash")
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,0 +1,43 @@
+"""The programs of the workloads that generate. `runtime.generation.batch` fills their inputs by these names."""
+
+from torch import Tensor
+
+from compile.models.family import Family
+from compile.models.operators import Draw, Step
+from compile.tracing.blocks import spec_of
+from compile.tracing.buckets import FEW_ROWS, Buckets
+from compile.tracing.recorder import Recorder
+from runtime.generation import columns as at
+from runtime.package.manifest import Program
+
+
+def record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> list[Program]:
+    """`prefill` takes any mix of prompts and replies, and `decode` one token of text for each sequence."""
+    read, text, slots = recorder.input, model.text, buckets.decode[-1]
+    dtype, layer, (vocabulary, width) = spec_of(text.embedding).dtype, text.layers[0], text.embedding.shape
+
+    def program(kind: str, size: int, rows: int) -> Program:
+        def run() -> dict[str, Tensor]:
+            step = Step(
+                read("tokens", "int32", size, at.TOKEN_COLUMNS),
+                read("sequences", "int32", rows, at.PAGES + buckets.context // at.PAGE),
+            )
+            features = [read(f"features.{n}", dtype, buckets.features, width) for n in range(model.feature_sets)]
+            shape = (buckets.cache, 2, layer.kv_heads, layer.head_dim)
+            caches = [read(f"cache.{n}", dtype, *shape) for n in range(len(text.layers))]
+            draw = Draw(
+                read("picks", "int32", rows, at.MAX_PICKS),
+                read("allowed", "int32", rows, -(-vocabulary // 32)),
+                read("history", "float32", slots, 2, vocabulary),
+                read("latest", "int32", slots),
+            )
+            return {"drawn": text.generate(step, features, caches, draw, decode=kind == "decode")}
+
+        # One row, a few and many each want kernels of their own.
+        variant = "one" if rows == 1 else "few" if rows <= FEW_ROWS else "many"
+        return recorder.record(kind, size, run, variant)
+
+    return [
+        *(program("prefill", size, slots) for size in buckets.prefill),
+        *(program("decode", size, size) for size in buckets.decode),
+    ]

@@ -1,0 +1,15 @@
+source: Qwen/Qwen3-8B
+weights: pretrained
+# Read only when the weights are random.
+geometry:
+  model_type: qwen3
+  tie_word_embeddings: false
+  num_hidden_layers: 36
+  hidden_size: 4096
+  intermediate_size: 12288
+  num_attention_heads: 32
+  num_key_value_heads: 8
+  head_dim: 128
+  vocab_size: 151936
+  rope_theta: 1000000
+  max_position_embeddings: 40960
