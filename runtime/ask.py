@@ -1,84 +1,156 @@
-"""Asks a package one question, about a picture or about none."""
+"""Asks a package one question, about a picture, a video or neither."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from runtime.answers.choices import Question
+from runtime.answers.options import read_options
 from runtime.command import command
-from runtime.engine import Engine
+from runtime.engine import ChatOptions, Conversation, Engine
+from runtime.errors import InputError
 from runtime.inputs.pictures import open_picture
+from runtime.responder import Responder
 
 _ALTERNATIVES = 5
+_VIDEOS = (".mp4", ".m4v", ".mov", ".webm", ".mkv")
 
 
 @command
 def main(arguments: Sequence[str]) -> None:
-    """Prints the answer alone on the first line, and then how likely each candidate was."""
-    options = _parse(arguments)
-    # A mistake in the picture or the choices is reported before the slow load.
-    picture = None if options.image is None else open_picture(options.image)
-    if options.choices:
-        Question(options.question, options.choices)
-    with Engine.load(options.folder) as engine:
-        fields, lines = (_choose if options.choices else _chat)(engine, picture, options)
-        print(json.dumps({**fields, "model": engine.name}) if options.json else "\n".join(lines))
+    """Prints the answer. A choice or a single token has the first line, and the candidates' probabilities follow."""
+    asked = _parse(arguments)
+    # A mistake in the file, the choices or the options is reported before the slow load.
+    media = None if asked.file is None else _open(asked.file)
+    if asked.choices:
+        Question(asked.question, asked.choices)
+    options = ChatOptions(max_tokens=asked.max_tokens, temperature=asked.temperature)
+    if asked.no_thinking:
+        options["chat_template_kwargs"] = {"enable_thinking": False}
+    read_options(options, {})
+
+    responder = Responder(asked.folder)
+    with Engine(responder) as engine:
+        if not asked.choices and getattr(responder.manifest.model.layout, "video", None) and _is_moving_gif(asked.file):
+            media = asked.file
+        if asked.choices:
+            fields, lines = _choose(engine, media, asked)
+        elif not responder.manifest.limits.context:
+            fields, lines = _first_token(engine, _messages(media, asked), options)
+        elif asked.json:
+            fields, lines = _reply(engine, _messages(media, asked), options), []
+        else:
+            _stream(engine, _messages(media, asked), options)
+            return
+        print(json.dumps({**fields, "model": engine.name}) if asked.json else "\n".join(lines))
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="stillframe-ask", description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", help="the package")
-    parser.add_argument("image", nargs="?", help="a picture file")
+    parser.add_argument("file", nargs="?", type=Path, help="a picture or a video")
     parser.add_argument("question")
-    parser.add_argument("--choices", nargs="+", metavar="TEXT", help="the possible answers (default: any one token)")
-    parser.add_argument("--instruction", metavar="TEXT", help="text that goes ahead of the picture")
+    parser.add_argument("--choices", nargs="+", metavar="TEXT", help="the possible answers (default: a free reply)")
+    parser.add_argument("--instruction", metavar="TEXT", help="text that goes ahead of the picture or video")
     parser.add_argument("--no-list-choices", action="store_true", help="do not end the prompt with the choices")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest reply (default: all that fits)")
+    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the package's)")
+    parser.add_argument("--no-thinking", action="store_true", help="have a thinking model answer at once")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_intermixed_args(arguments)
-    if options.image is None and _names_a_file(options.question):
-        parser.error(f"{options.question} names a file. Put a question after it.")
-    return options
+    asked = parser.parse_intermixed_args(arguments)
+    if asked.file is None and _names_a_file(asked.question):
+        parser.error(f"{asked.question} names a file. Put a question after it.")
+    if asked.choices and (asked.max_tokens is not None or asked.temperature is not None):
+        parser.error("--max-tokens and --temperature shape a free reply. Leave them out, or --choices.")
+    if asked.choices and asked.file and asked.file.suffix.lower() in _VIDEOS:
+        parser.error("--choices takes a picture, not a video. Leave it out, or give one frame.")
+    return asked
 
 
 def _names_a_file(text: str) -> bool:
     exists = os.path.isfile(text)  # noqa: PTH113  Path's raises on a long question.
-    return exists or re.fullmatch(r"\S+\.(jpe?g|png|webp|bmp|tiff?|gif)", text, re.IGNORECASE) is not None
+    endings = "|".join((r"\.(jpe?g|png|webp|bmp|tiff?|gif)", *map(re.escape, _VIDEOS)))
+    return exists or re.fullmatch(rf"\S+({endings})", text, re.IGNORECASE) is not None
+
+
+def _open(path: Path) -> Image.Image | Path:
+    """A decoded picture, or the path of a video, whose frames only the package can pick."""
+    if path.suffix.lower() not in _VIDEOS:
+        return open_picture(path)
+    if not path.is_file():
+        raise InputError(f"Cannot read {path}: No such file. Check the path.")
+    return path
+
+
+def _is_moving_gif(path: Path | None) -> bool:
+    if path is None or path.suffix.lower() != ".gif":
+        return False
+    with Image.open(path) as picture:
+        return bool(getattr(picture, "is_animated", False))
+
+
+def _messages(media: Image.Image | Path | None, asked: argparse.Namespace) -> Conversation:
+    content: list[dict[str, Any]] = []
+    if asked.instruction:
+        content.append({"type": "text", "text": asked.instruction + ("\n" if media is None else "")})
+    if media is not None:
+        kind = "video" if isinstance(media, Path) else "image"
+        content.append({"type": kind, kind: media})
+    return [{"role": "user", "content": [*content, {"type": "text", "text": asked.question}]}]
 
 
 def _choose(
-    engine: Engine, picture: Image.Image | None, options: argparse.Namespace
+    engine: Engine, picture: Image.Image | Path | None, asked: argparse.Namespace
 ) -> tuple[dict[str, Any], list[str]]:
     answer = engine.choose(
-        picture,
-        options.question,
-        options.choices,
-        instruction=options.instruction,
-        list_choices=not options.no_list_choices,
+        picture, asked.question, asked.choices, instruction=asked.instruction, list_choices=not asked.no_list_choices
     )
     mass = f"{engine.name} put {answer.mass:.1%} of its probability on these choices."
     return dataclasses.asdict(answer), [answer.choice, *_table(answer.probabilities.items()), mass]
 
 
-def _chat(engine: Engine, picture: Image.Image | None, options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
-    content: list[dict[str, Any]] = []
-    if options.instruction:
-        content.append({"type": "text", "text": options.instruction + ("\n" if picture is None else "")})
-    if picture is not None:
-        content.append({"type": "image", "image": picture})
-    content.append({"type": "text", "text": options.question})
-    reply = engine.chat([{"role": "user", "content": content}], top_logprobs=_ALTERNATIVES)
-
+def _first_token(engine: Engine, messages: Conversation, options: ChatOptions) -> tuple[dict[str, Any], list[str]]:
+    options["top_logprobs"] = _ALTERNATIVES
+    reply = engine.chat(messages, **options)
     top = reply.tokens[0].top_logprobs
     fields = {"text": reply.text, "top_logprobs": [{"token": token.text, "logprob": token.logprob} for token in top]}
     table = _table((repr(token.text), math.exp(token.logprob)) for token in top)
     return fields, [reply.text, *table, f"These are the likeliest first tokens of {engine.name}."]
+
+
+def _reply(engine: Engine, messages: Conversation, options: ChatOptions) -> dict[str, Any]:
+    reply = engine.chat(messages, **options)
+    usage = dataclasses.asdict(reply.usage)
+    return {"text": reply.text, "reasoning": reply.reasoning, "finish_reason": reply.finish_reason, "usage": usage}
+
+
+def _stream(engine: Engine, messages: Conversation, options: ChatOptions) -> None:
+    """Only the answer goes to standard output, so that it can be piped."""
+    thinking = False
+    # Closed first, or after Ctrl-C the engine would finish the reply before it closed.
+    with contextlib.closing(engine.stream(messages, **options)) as deltas:
+        for delta in deltas:
+            thinking = thinking or bool(delta.reasoning)
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
+            if thinking and (delta.text or delta.finish_reason):
+                thinking = False
+                print("\n", file=sys.stderr, flush=True)
+            print(delta.text, end="\n" if delta.finish_reason else "", flush=True)
+    cut = ""
+    if delta.finish_reason == "length":
+        limited = delta.usage.completion_tokens == options["max_tokens"]
+        cut = f", and was cut off. {'Raise --max-tokens' if limited else 'Rebuild with a larger shapes.context'}"
+    print(f"{engine.name} wrote {delta.usage.completion_tokens} tokens{cut}.", file=sys.stderr)
 
 
 def _table(rows: Iterable[tuple[str, float]]) -> list[str]:

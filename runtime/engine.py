@@ -1,16 +1,46 @@
 """The public Python API."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import copy
+import queue
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, cast
 
 from runtime.answers.choices import Question
-from runtime.answers.results import Answer, Reply
-from runtime.answers.sampling import Sampling
-from runtime.errors import InputError
+from runtime.answers.results import Answer, Delta, Reply
+from runtime.errors import InputError, StillframeError
+from runtime.generation.pending import Pending
 from runtime.inputs.messages import Message, Part, parse_messages
 from runtime.inputs.pictures import PictureSource, open_picture
 from runtime.responder import Responder
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+class ChatOptions(TypedDict, total=False):
+    """What `chat`, `chat_many` and `stream` take, under OpenAI's and vLLM's names. None asks for the default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    logit_bias: Mapping[int, float] | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    top_logprobs: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    response_format: Mapping[str, Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    mm_processor_kwargs: Mapping[str, Any] | None
 
 
 class Engine:
@@ -55,21 +85,54 @@ class Engine:
         asked = [Question(text, choices, list_choices) for text, choices in questions.items()]
         return dict(zip(questions, self._decide(image, asked, instruction), strict=True))
 
-    def chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        top_logprobs: int = 0,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
-        min_p: float = 0.0,
-        seed: int | None = None,
-        logit_bias: Mapping[int, float] | None = None,
-    ) -> Reply:
+    def chat(self, messages: Conversation, **options: "Unpack[ChatOptions]") -> Reply:
         """Replies to OpenAI-style messages. A `score` package replies with one token, greedy by default."""
-        sampling = Sampling(temperature, top_p, top_k, min_p, seed, logit_bias or {}, top_logprobs)
-        return self._responder.chat(parse_messages(messages), sampling)
+        checked = self._responder.options(options)
+        pending = self._responder.chat(parse_messages(messages), checked)
+        try:
+            return pending.reply.result()
+        finally:
+            pending.cancel()  # After Ctrl-C, the reply would run on.
+
+    def chat_many(self, conversations: Iterable[Conversation], **options: "Unpack[ChatOptions]") -> list[Reply]:
+        """Replies to each conversation as `chat` would, in batches. The first failure cancels the rest."""
+        checked = self._responder.options(options)
+        if not isinstance(conversations, Iterable):
+            raise InputError("conversations must be a list, each of whose items is a list of messages.")
+        # A batch runs and another stands ready. More would only hold their pictures in memory.
+        window = 2 * max((p.size for p in self._responder.manifest.programs if p.kind == "decode"), default=1)
+        pendings: dict[int, Pending] = {}
+        replies: dict[int, Reply] = {}
+        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def start(index: int, messages: Conversation) -> None:
+            with _naming(index):
+                pendings[index] = self._responder.chat(parse_messages(messages), checked)
+            pendings[index].reply.add_done_callback(lambda _: ended.put(index))
+
+        def collect(index: int) -> None:
+            with _naming(index):
+                replies[index] = pendings.pop(index).reply.result()
+
+        try:
+            for index, messages in enumerate(conversations):
+                start(index, messages)
+                while len(pendings) >= window or not ended.empty():
+                    collect(ended.get())
+            while pendings:
+                collect(ended.get())
+        finally:
+            for pending in pendings.values():
+                pending.cancel()
+        return [replies[index] for index in range(len(replies))]
+
+    def stream(self, messages: Conversation, **options: "Unpack[ChatOptions]") -> Generator[Delta, None, None]:
+        """Starts `chat`'s reply, and yields it a token at a time. Closing or dropping the iterator cancels it."""
+        checked = self._responder.options(options)
+        deltas: queue.SimpleQueue[Delta | None] = queue.SimpleQueue()
+        stream = self._follow(self._responder.chat(parse_messages(messages), checked, deltas.put), deltas)
+        next(stream)  # A generator that has not started would skip its `finally` when closed.
+        return cast("Generator[Delta, None, None]", stream)
 
     def close(self) -> None:
         """Finishes the requests under way and frees the device."""
@@ -81,6 +144,16 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _follow(self, pending: Pending, deltas: "queue.SimpleQueue[Delta | None]") -> Iterator[Delta | None]:
+        """A method, so that a stream keeps its engine from being collected."""
+        try:
+            pending.reply.add_done_callback(lambda _: deltas.put(None))
+            yield None
+            yield from iter(deltas.get, None)
+            pending.reply.result()
+        finally:
+            pending.cancel()
+
     def _decide(self, image: PictureSource | None, questions: list[Question], instruction: str | None) -> list[Answer]:
         if instruction is not None and not isinstance(instruction, str):
             raise InputError(f"instruction must be text, not {instruction!r}.", "instruction")
@@ -88,3 +161,13 @@ class Engine:
         if image is not None:
             parts.append(open_picture(image))
         return self._responder.decide([Message("user", tuple(parts))], questions)[0]
+
+
+@contextlib.contextmanager
+def _naming(index: int) -> Iterator[None]:
+    try:
+        yield
+    except StillframeError as error:
+        named = copy.copy(error)  # Every request of a failed batch may share the original.
+        named.args = (f"conversations[{index}]: {error}",)
+        raise named from error.__cause__

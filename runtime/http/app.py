@@ -1,7 +1,8 @@
-"""The routes. The event loop only moves bytes: all parsing, decoding and waiting happens on worker threads."""
+"""The routes. The event loop only moves bytes: requests are parsed and decoded on worker threads."""
 
 import asyncio
 import contextlib
+import functools
 import os
 import time
 from collections.abc import AsyncIterator, Callable
@@ -12,20 +13,24 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from runtime.answers.results import Usage
 from runtime.http.body import BodyReader
 from runtime.http.budget import PixelBudget
 from runtime.http.chat import complete_chat
+from runtime.http.completions import complete
 from runtime.http.decisions import decide
+from runtime.http.delivery import Delivery
 from runtime.http.failures import error_response
 from runtime.http.metrics import Metrics
+from runtime.http.relay import Pacer, Relay
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder
 
-_Handler = Callable[[Responder, bytearray, Reserve], tuple[Response, Usage]]
+_Handler = Callable[[Responder, bytearray, Reserve, Relay], Response | Delivery]
 
-# One worker waits on the device, one has the next request ready, and the rest decode.
+# In scoring, one worker waits on the device, one has the next request ready, and the rest decode. A request that
+# generates gives its worker back as soon as it is submitted.
 _MAX_WORKERS = 8
 
 
@@ -35,6 +40,7 @@ def create_app(responder: Responder) -> Starlette:
     routes = [
         service.post("/v1/decisions", decide),
         service.post("/v1/chat/completions", complete_chat),
+        service.post("/v1/completions", complete),
         Route("/v1/models", service.models),
         Route("/health", service.health),
         Route("/metrics", service.metrics),
@@ -47,6 +53,16 @@ def create_app(responder: Responder) -> Starlette:
         return error_response(HTTPException(error.status_code, message, error.headers))
 
     return Starlette(routes=routes, exception_handlers={HTTPException: no_route}, lifespan=service.lifespan)
+
+
+class _Endpoint:
+    """Starlette calls an object as plain ASGI, where a function would have to return its response in one piece."""
+
+    def __init__(self, serve: ASGIApp) -> None:
+        self._serve = serve
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._serve(scope, receive, send)
 
 
 class _Service:
@@ -64,16 +80,13 @@ class _Service:
             yield
 
     def post(self, path: str, handler: _Handler) -> Route:
-        async def endpoint(request: Request) -> Response:
-            with self._metrics.in_progress.track_inprogress():
-                try:
-                    response = await self._answer(request, path, handler)
-                except Exception as error:
-                    response = error_response(error)
-            self._metrics.count_request(path, response.status_code)
-            return response
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            start = time.perf_counter()
+            with self._metrics.in_progress.track_inprogress(), contextlib.closing(Relay(self._pacer)) as relay:
+                status = await self._answer(Request(scope, receive), handler, relay, send)
+            self._metrics.count(path, status, time.perf_counter() - start, relay.usages)
 
-        return Route(path, endpoint, methods=["POST"])
+        return Route(path, _Endpoint(serve), methods=["POST"])
 
     async def models(self, _: Request) -> Response:
         model = {
@@ -91,22 +104,37 @@ class _Service:
     async def metrics(self, _: Request) -> Response:
         return self._metrics.response()
 
-    async def _answer(self, request: Request, path: str, handler: _Handler) -> Response:
+    @functools.cached_property
+    def _pacer(self) -> Pacer:
+        return Pacer()  # Made late, since it belongs to the running event loop.
+
+    async def _answer(self, request: Request, handler: _Handler, relay: Relay, send: Send) -> int:
+        try:
+            answer = await self._prepare(request, handler, relay)
+            if isinstance(answer, Delivery):
+                if answer.stream:
+                    return await answer.send_events(relay, send)
+                answer = await answer.whole(relay)
+        except Exception as error:
+            answer = error_response(error)
+        await answer(request.scope, request.receive, send)
+        return answer.status_code
+
+    async def _prepare(self, request: Request, handler: _Handler, relay: Relay) -> Response | Delivery:
+        """The body, the worker and the room for pixels are all given back when this returns."""
         if not self._responder.healthy:
             raise _stopped()
-        start = time.perf_counter()
         async with self._bodies.read(request) as body:
-            response, usage = await asyncio.wrap_future(self._workers.submit(self._work, handler, body))
-        if usage:
-            self._metrics.count_answer(path, time.perf_counter() - start, usage)
-        return response
+            relay.watch(request.receive)
+            return await asyncio.wrap_future(self._workers.submit(self._work, handler, body, relay))
 
-    def _work(self, handler: _Handler, body: bytearray) -> tuple[Response, Usage | None]:
+    def _work(self, handler: _Handler, body: bytearray, relay: Relay) -> Response | Delivery:
         with self._pixels.share() as reserve:
             try:
-                return handler(self._responder, body, reserve)
+                relay.check()
+                return handler(self._responder, body, reserve, relay)
             except Exception as error:  # Its traceback holds the picture, so it must not outlive the share.
-                return error_response(error), None
+                return error_response(error)
 
 
 def _stopped() -> HTTPException:

@@ -80,4 +80,4 @@ async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes | None:
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The body is above the limit of {MAX_BODY_BYTES >> 20} MiB. Send a smaller picture.")
+        raise HTTPException(413, f"The body is above the limit of {MAX_BODY_BYTES >> 20} MiB. Send smaller files.")

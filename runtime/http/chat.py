@@ -1,76 +1,73 @@
-"""`POST /v1/chat/completions`: the model's next turn, whole or as server-sent events."""
+"""`POST /v1/chat/completions`: the model's next turn in a conversation."""
 
-import dataclasses
-import time
-import uuid
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import msgspec
-from starlette.responses import Response
-
-from runtime.answers.results import Reply, Token, Usage
-from runtime.http.chat_request import ChatRequest, parse_chat_request
+from runtime.answers.results import Delta, Reply, Token
+from runtime.errors import InputError
+from runtime.http.body import convert, decode_object
+from runtime.http.delivery import Delivery, Streaming
+from runtime.http.options import read_options
+from runtime.http.relay import Relay
 from runtime.inputs.messages import parse_messages
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder
 
 
-def complete_chat(responder: Responder, body: bytearray, reserve: Reserve) -> tuple[Response, Usage]:
-    """Answers one request. It blocks, so it belongs on a worker thread."""
-    request = parse_chat_request(body)
-    sampling = request.sampling  # Checked before the picture is decoded.
-    reply = _end(responder.chat(parse_messages(request.messages, reserve=reserve), sampling), request)
-    header = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": responder.name}
-    if not request.stream:
-        completion = msgspec.json.encode(header | _completion(reply, request))
-        return Response(completion, media_type="application/json"), reply.usage
-    events = [msgspec.json.encode(header | chunk) for chunk in _chunks(reply, request)]
-    stream = b"".join(b"data: %s\n\n" % event for event in (*events, b"[DONE]"))
-    return Response(stream, headers={"cache-control": "no-cache"}, media_type="text/event-stream"), reply.usage
+class _Request(Streaming):
+    messages: list[Any]
+    logprobs: bool = False
+    top_logprobs: int = 0
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
-def _end(reply: Reply, request: ChatRequest) -> Reply:
-    stops = [reply.text.index(stop) for stop in request.stops if stop in reply.text]
-    if stops:
-        return dataclasses.replace(reply, text=reply.text[: min(stops)], finish_reason="stop")
-    return dataclasses.replace(reply, finish_reason="length") if request.ignore_eos else reply
+def complete_chat(responder: Responder, body: bytearray, reserve: Reserve, relay: Relay) -> Delivery:
+    """Prepares and submits one request. It blocks while it decodes, so it belongs on a worker thread."""
+    keys = decode_object(body)
+    request = convert(keys, _Request)
+    if request.top_logprobs and not request.logprobs:
+        raise InputError("top_logprobs needs logprobs. Set logprobs to true.", "top_logprobs")
+    template = request.chat_template_kwargs
+    if keys.get("reasoning_effort") == "none":
+        template = {"enable_thinking": False, **(template or {})}
+    options = read_options(responder, keys, top_logprobs=request.top_logprobs, chat_template_kwargs=template)
+    messages = parse_messages(request.messages, reserve=reserve)
+    relay.submit(functools.partial(responder.chat, messages, options), request.stream)
+    return _Chat(responder.name, request, request.logprobs)
 
 
-def _completion(reply: Reply, request: ChatRequest) -> dict[str, Any]:
-    choice = {
-        "index": 0,
-        "message": {"role": "assistant", "content": reply.text, "refusal": None},
-        "logprobs": _logprobs(reply) if request.logprobs else None,
-        "finish_reason": reply.finish_reason,
-    }
-    return {"object": "chat.completion", "choices": [choice], "usage": _usage(reply.usage)}
+class _Chat(Delivery):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def choice(self, index: int, reply: Reply) -> dict[str, Any]:
+        message = {"role": "assistant", "content": reply.text, "refusal": None, **_thinking(reply.reasoning or None)}
+        logprobs = _logprobs(reply.tokens) if self.logprobs else None
+        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+
+    def chunk_choices(self, index: int, delta: Delta) -> Iterator[dict[str, Any]]:
+        added: dict[str, Any] = {"content": delta.text}
+        # The role goes with the first token: load testers stop their first-token clock at any chunk with choices.
+        if delta.usage.completion_tokens == 1:
+            added["role"] = "assistant"
+        if delta.reasoning:
+            added |= _thinking(delta.reasoning)
+        logprobs = _logprobs([delta.token]) if self.logprobs else None
+        yield {"index": index, "delta": added, "logprobs": logprobs, "finish_reason": None}
+        if delta.finish_reason:
+            yield {"index": index, "delta": {}, "logprobs": None, "finish_reason": delta.finish_reason}
 
 
-def _chunks(reply: Reply, request: ChatRequest) -> Iterator[dict[str, Any]]:
-    options, usage = request.stream_options, _usage(reply.usage)
-    chunk = {"object": "chat.completion.chunk", "usage": usage if options.continuous_usage_stats else None}
-    # The role goes with the first token: load testers stop their first-token clock at any chunk with choices.
-    delta = {"role": "assistant", "content": reply.text}
-    logprobs = _logprobs(reply) if request.logprobs else None
-    yield {**chunk, "choices": [{"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": None}]}
-    yield {**chunk, "choices": [{"index": 0, "delta": {}, "logprobs": None, "finish_reason": reply.finish_reason}]}
-    if options.include_usage:
-        yield {**chunk, "choices": [], "usage": usage}
+def _thinking(text: str | None) -> dict[str, str | None]:
+    """vLLM renamed the first field to the second, and some clients read only one."""
+    return {"reasoning_content": text, "reasoning": text}
 
 
-def _logprobs(reply: Reply) -> dict[str, Any]:
+def _logprobs(tokens: Sequence[Token]) -> dict[str, Any]:
     def describe(token: Token) -> dict[str, Any]:
         return {"token": token.text, "logprob": token.logprob, "bytes": list(token.bytes)}
 
-    content = [describe(token) | {"top_logprobs": list(map(describe, token.top_logprobs))} for token in reply.tokens]
+    content = [describe(token) | {"top_logprobs": list(map(describe, token.top_logprobs))} for token in tokens]
     return {"content": content, "refusal": None}
-
-
-def _usage(usage: Usage) -> dict[str, Any]:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }

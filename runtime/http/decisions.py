@@ -6,10 +6,11 @@ import msgspec
 from starlette.responses import Response
 
 from runtime.answers.choices import Question
-from runtime.answers.results import Answer, Usage
+from runtime.answers.results import Answer
 from runtime.errors import InputError
 from runtime.http.body import convert, decode_object
 from runtime.http.decision_input import parse_input, parse_instructions
+from runtime.http.relay import Relay
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder
 
@@ -71,7 +72,7 @@ class _Request(msgspec.Struct):
     questions: list[_Predicate | _Choice | _Score]
 
 
-def decide(responder: Responder, body: bytearray, reserve: Reserve) -> tuple[Response, Usage]:
+def decide(responder: Responder, body: bytearray, reserve: Reserve, relay: Relay) -> Response:
     """Answers one request. It blocks, so it belongs on a worker thread."""
     request = convert(decode_object(body), _Request)
     questions = [_question(asked, f"questions[{index}]") for index, asked in enumerate(request.questions)]
@@ -79,7 +80,10 @@ def decide(responder: Responder, body: bytearray, reserve: Reserve) -> tuple[Res
     try:
         answers, usage = responder.decide(messages, questions)
     except InputError as error:  # The responder names fields as the Python API does.
+        if error.param and error.param.startswith("input"):
+            raise
         raise InputError(str(error), "questions" if error.param in ("choices", "questions") else "input") from None
+    relay.usages.append(usage)
     decision = {
         "model": responder.name,
         "answers": [_report(asked, answer) for asked, answer in zip(request.questions, answers, strict=True)],
@@ -91,7 +95,7 @@ def decide(responder: Responder, body: bytearray, reserve: Reserve) -> tuple[Res
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         },
     }
-    return Response(msgspec.json.encode(decision), media_type="application/json"), usage
+    return Response(msgspec.json.encode(decision), media_type="application/json")
 
 
 def _question(asked: _Predicate | _Choice | _Score, param: str) -> Question:

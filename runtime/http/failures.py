@@ -19,7 +19,7 @@ def error_response(error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _respond(error.status_code, error.detail, headers=error.headers)
     if isinstance(error, ClientDisconnect):
-        return _respond(499, "The client left before it had sent its request.")  # nginx's status, seen only in metrics.
+        return _respond(499, "The client left before its answer was complete.")  # nginx's status, seen only in metrics.
     if isinstance(error, StillframeError):
         _log.error("%s", error)
         # The `openai` package retries a 500 unless told not to, and the same request would overflow again.

@@ -1,12 +1,14 @@
 """What `GET /metrics` reports."""
 
+from collections.abc import Sequence
+
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from starlette.responses import Response
 
 from runtime.answers.results import Usage
 
-# From a large GPU's milliseconds to a CPU's tens of seconds.
-_SECONDS = (0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 30, 60)
+# From a large GPU's milliseconds to a CPU's minutes.
+_SECONDS = (0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
@@ -19,18 +21,17 @@ class Metrics:
         self._seconds = Histogram(
             "stillframe_request_seconds", "Time to answer.", ["route"], registry=registry, buckets=_SECONDS
         )
-        self._tokens = Counter("stillframe_tokens", "Tokens in answered requests.", ["kind"], registry=registry)
+        self._tokens = Counter("stillframe_tokens", "Tokens read and written.", ["kind"], registry=registry)
 
-    def count_request(self, route: str, status: int) -> None:
-        """Counts a request, however it ended."""
+    def count(self, route: str, status: int, seconds: float, usages: Sequence[Usage]) -> None:
+        """Counts a request and the tokens that it cost, however it ended."""
         self._requests.labels(route, status).inc()
-
-    def count_answer(self, route: str, seconds: float, usage: Usage) -> None:
-        """Adds an answer's time and tokens. Refusals stay out, since they would flatter the times."""
-        self._seconds.labels(route).observe(seconds)
-        self._tokens.labels("prompt").inc(usage.prompt_tokens)
-        self._tokens.labels("cached").inc(usage.cached_tokens)
-        self._tokens.labels("completion").inc(usage.completion_tokens)
+        if status == 200:  # Refused and abandoned requests would flatter the times.
+            self._seconds.labels(route).observe(seconds)
+        for usage in usages:
+            self._tokens.labels("prompt").inc(usage.prompt_tokens)
+            self._tokens.labels("cached").inc(usage.cached_tokens)
+            self._tokens.labels("completion").inc(usage.completion_tokens)
 
     def response(self) -> Response:
         """The figures in Prometheus's text format."""

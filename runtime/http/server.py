@@ -10,6 +10,8 @@ from runtime.errors import StillframeError
 from runtime.http.app import create_app
 from runtime.responder import Responder
 
+MAX_STALL_SECONDS = 30
+
 
 def listen(host: str, port: int) -> socket.socket:
     """Takes the port. Clients that connect before a server runs on it wait their turn."""
@@ -25,6 +27,9 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. asyncio does not set it on a socket like this one, and without it each reply's body
     # waits up to 40 ms for the client to acknowledge the headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A client that lost its network never closes. Its stream would hold a slot, and a shutdown, for a quarter hour.
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        listener.setsockopt(socket.IPPROTO_TCP, option, int(MAX_STALL_SECONDS * 1000))
     return listener
 
 
