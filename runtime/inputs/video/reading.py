@@ -161,7 +161,9 @@ def _decode(
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """For each stamp, the first frame from then on. It decodes from the key frame before each, and skips the rest."""
     # Skipping packets costs only their reading, and is exact where a container's own seeking is not.
-    starts = keys[keys[:, 0].searchsorted(wanted, "right") - 1, 1].tolist()
+    # A stream that refreshes gradually shows nothing for a while after a key frame, so the last one is no start.
+    usable = keys[: max(1, len(keys) - 1)]
+    starts = usable[usable[:, 0].searchsorted(wanted, "right") - 1, 1].tolist()
     decoder, done, last, skipped = stream.codec_context, 0, None, False
     for number, packet in enumerate(container.demux(stream)):
         if number < starts[done]:
@@ -183,7 +185,7 @@ def _decode(
                 if (done := done + 1) == len(wanted):
                     return
     # The last packet may hold no picture of its own, such as a frame's second field.
-    if not last or wanted[done] < wanted[-1] or last[0] < keys[keys[:, 1] == starts[done], 0][0]:
+    if not last or wanted[done] < wanted[-1] or last[0] < usable[-1, 0]:
         raise damaged("frames are missing")
     yield from [last] * (len(wanted) - done)
 

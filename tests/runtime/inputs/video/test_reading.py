@@ -40,6 +40,13 @@ def test_the_chosen_frames_are_those_of_decoding_them_all(settings):
     np.testing.assert_array_equal(frames, decoded(data)[0][chosen])
 
 
+def test_a_stream_that_refreshes_gradually_gives_nearby_frames_with_their_own_times():
+    data = clip(moving(62, 128, 96), options={"x264-params": "intra-refresh=1:keyint=10:bframes=0"})
+    times, frames = read(data, [0, 31, 61])
+    assert times[::2] == [0, 6.1] and 3.1 <= times[1] <= 4.1
+    np.testing.assert_array_equal(frames, decoded(data)[0][[round(10 * time) for time in times]])
+
+
 def test_damage_between_the_chosen_frames_groups_is_never_decoded():
     data = bytearray(clip(moving(60), gop_size=5))
     middle = (data.index(b"mdat") + data.index(b"moov")) // 2
