@@ -41,7 +41,7 @@ class Assembler:
             dtype=plan.dtype,
             command=plan.settings.command,
             model=plan.model,
-            limits=Limits(shapes.text_tokens or shapes.context, prefix, shapes.context),
+            limits=Limits(shapes.text_tokens or shapes.context, prefix, shapes.context, shapes.batch),
             bindings={kernel.backend: bindings[kernel.backend] for kernel in kernels.values()},
             kernels=dict(kernels),
             programs=plan.programs,

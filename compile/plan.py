@@ -13,7 +13,7 @@ from runtime.package.manifest import Model, Program
 class Stage(Struct, frozen=True):
     blocks: tuple[str, ...]
     main: str
-    """The block that takes most of its time in a usual request. None is named if the first backend is to win untimed."""
+    """The block that takes most of its time in a usual request. Empty if the first backend wins untimed."""
     backends: tuple[str, ...]
     """Those to try, best first."""
     skipped: dict[str, str]

@@ -40,7 +40,7 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
     layout = model.layout(found.names, shapes)
     _check_shapes(settings, found.config, layout)
     buckets = choose_buckets(layout, shapes, device)
-    programs, blocks = record_programs(model, buckets, fixed_text=device == "cuda")
+    programs, blocks = record_programs(model, buckets, _fixes_text(usable["language"][0]))
     size, count = sum(p.nbytes for p in model.parameters()), sum(p.numel() for p in model.parameters())
     hardware.check_memory(device, size + working_bytes(programs))
     hardware.check_disk(work, size + _KERNEL_BYTES + _checkpoint_bytes(settings, checkpoint, work, 2 * count))
@@ -81,7 +81,12 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
 def trace(plan: Plan) -> tuple[list[Program], dict[str, Block]]:
     """Records the plan's programs and blocks again: in another process, or after its config was corrected."""
     model = build_model(plan.config, plan.processor, plan.dtype)
-    return record_programs(model, plan.buckets, fixed_text=plan.device == "cuda")
+    return record_programs(model, plan.buckets, _fixes_text(plan.stages["language"].backends))
+
+
+def _fixes_text(language_backends: tuple[str, ...]) -> bool:
+    """Only TensorRT's text layer is faster at a fixed size, and every kernel more costs the server memory."""
+    return "tensorrt" in language_backends
 
 
 def _checkpoint_bytes(settings: Settings, checkpoint: Path, work: Path, size: int) -> int:

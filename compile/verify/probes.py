@@ -90,7 +90,7 @@ def _scoring(plan: Plan, ask: Callable[[int], tuple[Picture | None, Prompt]]) ->
 
 
 def _generation(plan: Plan, ask: Callable[[int], tuple[Picture | None, Prompt]]) -> Probe:
-    """A prompt for each prefill program, and one of two chunks. Then replies at each batch size, across a page's end."""
+    """A prompt for each prefill program, and one of two chunks. Then replies at each batch size, over a page's end."""
     buckets, drawn = plan.buckets, PAGE + 2 if plan.device == "cuda" else 3
     picture, prompt = ask(min(buckets.prefill[-1] + PAGE + 3, plan.settings.shapes.context - drawn - _REPLIES - 1))
     sizes = [size - n % 2 for n, size in enumerate(_reached(plan, buckets.prefill))]

@@ -21,7 +21,7 @@ PAGES = 32
 # `history`, float32 [slots, 2, V]. SEEN counts a token in the reply, plus a half if it is in the prompt.
 BIAS, SEEN = range(2)
 
-# `drawn`, float32 [R, DRAWN_COLUMNS]. PICKED holds the log-probabilities of the tokens in `picks`, int32 [R, MAX_PICKS].
+# `drawn`, float32 [R, DRAWN_COLUMNS]. PICKED holds the log-probabilities of the ids in `picks`, int32 [R, MAX_PICKS].
 MAX_TOP, MAX_PICKS = 20, 256
 TOKEN, LOGPROB, TOP_TOKENS = 0, 1, 2
 TOP_VALUES = TOP_TOKENS + MAX_TOP

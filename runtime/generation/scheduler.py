@@ -35,7 +35,9 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
-        sequence.future.add_done_callback(lambda future: future.cancelled() and self._cancelled.append(sequence))
+        sequence.future.add_done_callback(
+            lambda future: self._cancelled.append(sequence) if future.cancelled() else None
+        )
 
     def plan(self, reach: Callable[[Sequence, int, int], int]) -> list[Chunk]:
         """The next step. `reach` gives how far from a start toward a stop a prompt's pictures can be made ready."""

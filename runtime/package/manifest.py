@@ -101,6 +101,8 @@ class Limits(Struct, frozen=True):
     """Keeping less text than this saves less than attending to it under a mask costs."""
     context: int = 0
     """The most tokens of a prompt and its reply together. 0 in a package that does not generate."""
+    batch: int = 0
+    """The most conversations that run at once."""
 
 
 class Manifest(Struct, frozen=True):

@@ -27,7 +27,8 @@ LENGTH, PAGES = tl.constexpr(columns.LENGTH), tl.constexpr(columns.PAGES)
 @triton.jit
 def _turned(  # type: ignore[no-untyped-def]
     qkv, norm, cos, sin, token, head, members,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
+    NORM: tl.constexpr, EPS: tl.constexpr,
 ):  # fmt: skip
     """A key head's queries and then its key, one in each row, normed and rotated."""
     dims = tl.arange(0, WIDTH)[None, :]
@@ -65,7 +66,8 @@ def _write(  # type: ignore[no-untyped-def]
 @triton.jit
 def _fold(  # type: ignore[no-untyped-def]
     acc, total, peak, q, sees, cache, pages, start, stop, step,
-    HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, EDGE: tl.constexpr,
+    HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr,
+    SCALE: tl.constexpr, EDGE: tl.constexpr,
 ):  # fmt: skip
     """Folds tiles of keys into a running softmax. With EDGE, a tile may pass `stop`, or a row's last key in `sees`."""
     dims = tl.arange(0, WIDTH)[None, :]
@@ -93,7 +95,8 @@ def _fold(  # type: ignore[no-untyped-def]
 @triton.jit
 def attend_parts(  # type: ignore[no-untyped-def]
     qkv, norm, cos, sin, cache, tokens, sequences, parts, masses,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
+    NORM: tl.constexpr, EPS: tl.constexpr,
     STRIDE: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     """One new token a sequence. Its earlier keys are dealt out in tiles to all parts but the last, which is its own."""
@@ -131,8 +134,8 @@ def join_parts(parts, masses, out, D: tl.constexpr, WIDTH: tl.constexpr, PARTS: 
 @triton.jit
 def write_keys(  # type: ignore[no-untyped-def]
     qkv, norm, cos, sin, cache, tokens, queries,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr,
-    ROWS: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
+    NORM: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1)
     members, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]

@@ -20,7 +20,7 @@ def register() -> torch.library.Library:
     library.impl("attend_paged", attend_paged, "CompositeExplicitAutograd")
     library.impl("attend_paged", lambda q, *_: q.new_empty(q.shape), "Meta")
     library.define(
-        "draw(Tensor logits, Tensor rows, Tensor picks, Tensor allowed, Tensor(a!) history, Tensor(b!) latest) -> Tensor"
+        "draw(Tensor x, Tensor rows, Tensor picks, Tensor allowed, Tensor(a!) history, Tensor(b!) latest) -> Tensor"
     )
     library.impl("draw", draw, "CompositeExplicitAutograd")
     library.impl("draw", lambda x, *_: x.new_empty((x.shape[0], DRAWN_COLUMNS), dtype=torch.float32), "Meta")

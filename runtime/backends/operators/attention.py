@@ -1,5 +1,7 @@
 """Attention over a paged cache, a sequence at a time, in PyTorch's own kernels."""
 
+import itertools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -33,7 +35,7 @@ def _runs(cache: Tensor, pages: np.ndarray, length: int) -> list[Tensor]:
     edges = [0, *(np.flatnonzero(np.diff(pages) != 1) + 1).tolist(), len(pages)]
     return [
         cache.narrow(0, int(pages[first]) * PAGE, min(last * PAGE, length) - first * PAGE)
-        for first, last in zip(edges, edges[1:], strict=False)
+        for first, last in itertools.pairwise(edges)
     ]
 
 
