@@ -2,8 +2,10 @@ import json
 
 import pytest
 
-from runtime import ask
+from runtime import Engine, ask
+from tests.support import clips
 from tests.support.odd_pictures import saved, scene
+from tests.support.replies import thinking_options
 
 QUESTION = "Is the door open?"
 
@@ -78,9 +80,58 @@ def test_a_picture_with_no_question_is_not_taken_for_one(run, frame, capsys, mis
         (["no-such-frame.jpg", QUESTION], "no-such-frame.jpg.*No such file"),
         ([__file__, QUESTION], "not an image"),
         ([QUESTION, "--choices", "yes"], "2 to 255 choices"),
+        (["no-such-clip.mp4", QUESTION], "no-such-clip.mp4.*No such file"),
+        ([QUESTION, "--max-tokens", "0"], "max_tokens must be"),
         ([QUESTION], "no-such-package"),
     ],
 )
 def test_a_mistake_ends_in_a_message_before_anything_loads(tmp_path, arguments, message):
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         ask.main([str(tmp_path / "no-such-package"), *arguments])
+
+
+@pytest.mark.parametrize("arguments", [[QUESTION, "--temperature", "1"], ["clip.mp4", QUESTION]])
+def test_what_does_not_go_with_choices_is_refused(run, capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        run(*arguments, "--choices", "yes", "no")
+    assert "--choices" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_chat_package_prints_the_answer_alone_and_says_when_it_was_cut(chat_package, chat_engine, frame, capsys):
+    parts = [{"type": "image", "image": frame}, {"type": "text", "text": QUESTION}]
+    reply = chat_engine.chat([{"role": "user", "content": parts}], max_tokens=9, temperature=0)
+    ask.main([str(chat_package), str(frame), QUESTION, "--max-tokens", "9", "--temperature", "0"])
+    output = capsys.readouterr()
+    assert output.out == reply.text + "\n"
+    assert "9 tokens" in output.err and "Raise --max-tokens" in output.err
+
+
+@pytest.mark.parametrize("name", ["clip.gif", "clip.mp4"])
+def test_a_video_is_read_as_one_and_json_holds_the_whole_reply(chat_package, chat_engine, tmp_path, capsys, name):
+    clip = tmp_path / name
+    clip.write_bytes(clips.clip(clips.moving(20), clip.suffix[1:]))
+    parts = [{"type": "video", "video": clip}, {"type": "text", "text": QUESTION}]
+    reply = chat_engine.chat([{"role": "user", "content": parts}], max_tokens=4, temperature=0)
+    ask.main([str(chat_package), str(clip), QUESTION, "--max-tokens", "4", "--temperature", "0", "--json"])
+    assert json.loads(capsys.readouterr().out) == {
+        "text": reply.text,
+        "reasoning": "",
+        "finish_reason": reply.finish_reason,
+        "usage": {"prompt_tokens": reply.usage.prompt_tokens, "cached_tokens": 0, "completion_tokens": 4},
+        "model": chat_engine.name,
+    }
+
+
+def test_thinking_goes_to_standard_error_unless_it_is_turned_off(text_package, capsys, monkeypatch):
+    stream = Engine.stream
+
+    def steered(engine, messages, **options):
+        return stream(engine, messages, **options | thinking_options(engine._responder))
+
+    monkeypatch.setattr(Engine, "stream", steered)
+    ask.main([str(text_package), QUESTION])
+    output = capsys.readouterr()
+    assert output.out == "#\n" and output.err.startswith("@\n")
+    ask.main([str(text_package), QUESTION, "--no-thinking"])
+    output = capsys.readouterr()
+    assert "@" in output.out and "@" not in output.err

@@ -1,4 +1,5 @@
 import contextlib
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -8,27 +9,46 @@ from runtime.responder import Responder
 from tests.support.serving import serving
 
 
-@pytest.fixture(scope="session")
-def responder(qwen_package):
-    with contextlib.closing(Responder(qwen_package)) as responder:
-        yield responder
+@contextlib.contextmanager
+def served(package):
+    """`client` is the `openai` package's. `raw` is for what that hides or will not send."""
+    with contextlib.closing(Responder(package)) as responder, serving(responder) as url:
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        with (
+            openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct) as client,
+            httpx.Client(base_url=url, timeout=60, trust_env=False) as raw,
+        ):
+            yield SimpleNamespace(responder=responder, url=url, client=client, raw=raw)
 
 
 @pytest.fixture(scope="session")
-def url(responder):
-    with serving(responder) as url:
-        yield url
+def score_server(qwen_package):
+    with served(qwen_package) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
-def client(url):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct) as client:
-        yield client
+def chat_server(chat_package):
+    with served(chat_package) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
-def raw(url):
-    """For what the `openai` package hides or will not send."""
-    with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
-        yield client
+def text_server(text_package):
+    with served(text_package) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def responder(score_server):
+    return score_server.responder
+
+
+@pytest.fixture(scope="session")
+def client(score_server):
+    return score_server.client
+
+
+@pytest.fixture(scope="session")
+def raw(score_server):
+    return score_server.raw

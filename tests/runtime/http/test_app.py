@@ -52,7 +52,7 @@ def test_metrics_count_requests_times_and_tokens(raw):
 def test_a_wrong_route_lists_the_right_ones(raw, method, path, status):
     response = raw.request(method, path)
     assert response.status_code == status
-    assert f"POST {CHAT}, GET /v1/models" in response.json()["error"]["message"]
+    assert f"POST {CHAT}, POST /v1/completions, GET /v1/models" in response.json()["error"]["message"]
 
 
 def test_an_overflow_is_a_500_with_its_remedy_and_is_not_retried(client, responder, monkeypatch, caplog):

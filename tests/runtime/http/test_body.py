@@ -32,9 +32,14 @@ SOUND_REQUESTS = {
         "logprobs": True,
         "top_logprobs": 2,
         "n": 1,
+        "max_tokens": 2,
+        "max_completion_tokens": 2,
+        "repeat_penalty": 1,
+        "chat_template_kwargs": {"enable_thinking": False},
         "stream": True,
         "stream_options": {"include_usage": True},
     },
+    "/v1/completions": {"prompt": ["a", [1, 2]], "max_tokens": 2, "logprobs": 2, "stop_token_ids": [1], "echo": False},
     "/v1/decisions": {
         "input": [
             {"role": "user", "content": [{"type": "input_image", "image_url": URL}, {"type": "input_json", "data": {}}]}
@@ -98,15 +103,17 @@ def test_a_client_that_sends_too_much_anyway_still_reads_the_refusal(raw, monkey
 
 
 @pytest.mark.parametrize("route", SOUND_REQUESTS)
-def test_no_odd_value_in_any_field_gives_a_500(raw, route):
+@pytest.mark.parametrize("server", ["score_server", "chat_server"])
+def test_no_odd_value_in_any_field_gives_a_500(request, server, route):
+    raw = request.getfixturevalue(server).raw
     assert raw.post(route, json=SOUND_REQUESTS[route]).status_code == 200
     draw = random.Random(0)
     for index in range(len(list(places(SOUND_REQUESTS[route])))):
         for value in draw.sample(ODD_VALUES, 5):
-            request = copy.deepcopy(SOUND_REQUESTS[route])
-            container, key = list(places(request))[index]
+            odd = copy.deepcopy(SOUND_REQUESTS[route])
+            container, key = list(places(odd))[index]
             container[key] = value
-            assert raw.post(route, json=request).status_code in (200, 400), request
+            assert raw.post(route, json=odd).status_code in (200, 400), odd
 
 
 def test_large_bodies_take_turns_and_small_ones_pass_them(responder, monkeypatch):

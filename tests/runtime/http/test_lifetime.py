@@ -1,0 +1,179 @@
+"""What a generating request holds, and how it ends early."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import socket
+import sys
+import threading
+import weakref
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from runtime.generation import columns
+from runtime.generation.generator import Generator
+from runtime.http import app, body, budget, relay, server
+from tests.support.odd_pictures import data_url, saved, scene
+from tests.support.replies import ENDLESS, is_idle, slowed, until
+from tests.support.serving import serving
+
+CHAT = "/v1/chat/completions"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+
+
+@contextlib.contextmanager
+def sent(url, route=CHAT, **request):
+    """A request whose client leaves at the end of the block."""
+    with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("POST", route, json.dumps({**HELLO, **ENDLESS, **request}))
+        yield connection
+
+
+@pytest.fixture
+def grown(chat_server):
+    """How much a figure has grown in this test, once no request is left."""
+
+    def figures():
+        families = text_string_to_metric_families(chat_server.raw.get("/metrics").text)
+        return {(s.name.removeprefix("stillframe_"), *s.labels.values()): s.value for f in families for s in f.samples}
+
+    def settled():
+        until(lambda: not figures()["requests_in_progress",])
+        return figures()
+
+    before = settled()
+    return lambda *key: settled().get(key, 0) - before.get(key, 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("route", "count"), [(CHAT, 1), ("/v1/completions", 2)])
+def test_a_client_that_leaves_frees_its_slots(chat_server, grown, caplog, route, count, stream):
+    responder = chat_server.responder
+    with slowed(responder) as pendings:
+        with sent(chat_server.url, route, prompt=["a", "b"], stream=stream):
+            until(lambda: len(responder.loop.workload.scheduler.running) == count)
+        until(lambda: is_idle(responder))
+        assert [pending.reply.cancelled() for pending in pendings] == [True] * count
+    assert (grown("requests_total", route, "499"), grown("request_seconds_count", route)) == (1, 0)
+    assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+
+
+def test_a_client_that_leaves_while_it_waits_for_a_slot_is_dropped_alone(chat_server):
+    with slowed(chat_server.responder) as pendings, contextlib.ExitStack() as staying:
+        for _ in range(4):
+            staying.enter_context(sent(chat_server.url))
+        until(lambda: len(chat_server.responder.loop.workload.scheduler.running) == 4)
+        with sent(chat_server.url):
+            until(lambda: len(pendings) == 5)
+        until(pendings[-1].reply.cancelled)
+        assert not any(pending.reply.done() for pending in pendings[:-1])
+    until(lambda: is_idle(chat_server.responder))
+
+
+def test_clients_that_leave_before_they_are_submitted_never_run(chat_server, monkeypatch):
+    responder, preparing, free, closed = chat_server.responder, threading.Event(), threading.Event(), []
+    monkeypatch.setattr(app, "_MAX_WORKERS", 1)
+    close = relay.Relay.close
+    monkeypatch.setattr(relay.Relay, "close", lambda self: close(self) or closed.append(self))
+    with slowed(responder) as pendings, monkeypatch.context() as patch, serving(responder) as url:
+        chat = responder.chat
+        patch.setattr(responder, "chat", lambda *given: preparing.set() or (free.wait(60) and chat(*given)))
+        with sent(url):
+            assert preparing.wait(60)
+            with sent(url):  # This one waits for the only worker.
+                pass
+        until(lambda: len(set(closed)) == 2)
+        free.set()
+    until(lambda: is_idle(responder))
+    assert [pending.reply.cancelled() for pending in pendings] == [True]
+
+
+def test_a_refused_prompt_cancels_those_ahead_of_it(chat_server):
+    with slowed(chat_server.responder) as pendings:
+        assert chat_server.raw.post("/v1/completions", json={"prompt": ["a", ""], **ENDLESS}).status_code == 400
+        until(pendings[0].reply.cancelled)
+
+
+def test_a_generating_request_holds_no_worker_no_body_and_no_room_for_pixels(chat_server, monkeypatch):
+    class Body(bytearray):
+        def __init__(self):
+            bodies.append(weakref.ref(self))
+
+    bodies = []
+    monkeypatch.setattr(app, "_MAX_WORKERS", 1)
+    monkeypatch.setattr(budget, "MAX_PIXELS_IN_FLIGHT", 1)
+    for name, value in {"MAX_LARGE_BODIES": 1, "LARGE_BODY_BYTES": 1, "bytearray": Body}.items():
+        monkeypatch.setattr(body, name, value, raising=False)
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": data_url(saved(scene()))}]}]
+    with slowed(chat_server.responder) as pendings, serving(chat_server.responder) as url:
+        with sent(url, messages=messages), sent(url, messages=messages, stream=True), sent(url, messages=messages):
+            until(lambda: len(pendings) == 3 and not any(each() for each in bodies))
+            assert not any(pending.reply.done() for pending in pendings)
+        until(lambda: is_idle(chat_server.responder))
+
+
+def test_metrics_count_the_tokens_of_finished_and_abandoned_streams(chat_server, grown):
+    create = chat_server.client.chat.completions.create
+    *_, last = create(model="any", stream=True, stream_options={"include_usage": True}, max_tokens=5, **HELLO)
+    assert grown("requests_total", CHAT, "200") == grown("request_seconds_count", CHAT) == 1
+    assert grown("tokens_total", "completion") == last.usage.completion_tokens
+    with slowed(chat_server.responder):
+        with create(model="any", stream=True, extra_body=ENDLESS, **HELLO) as stream:
+            next(stream), next(stream)
+        assert 2 <= grown("tokens_total", "completion") - last.usage.completion_tokens < ENDLESS["max_tokens"]
+    assert grown("tokens_total", "prompt") == 2 * last.usage.prompt_tokens
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_a_failure_has_its_status_before_the_first_token_and_is_an_event_after(chat_server, grown, monkeypatch, tokens):
+    def overflow(generator, sequence, row):
+        if sequence.usage.completion_tokens == tokens:
+            row[columns.LOGPROB] = float("nan")
+        deliver(generator, sequence, row)
+
+    deliver = Generator.deliver
+    chunks, request = [], {"model": "any", "extra_body": ENDLESS, **HELLO}
+    monkeypatch.setattr(Generator, "deliver", overflow)
+    with pytest.raises(openai.APIError, match="dtype=") as failure:
+        chunks.extend(chat_server.client.chat.completions.create(stream=True, **request))
+    assert (len(chunks), isinstance(failure.value, openai.InternalServerError)) == (tokens, tokens == 0)
+    with pytest.raises(openai.InternalServerError, match="dtype="):
+        chat_server.client.chat.completions.create(**request)
+    assert (grown("requests_total", CHAT, "500"), grown("tokens_total", "completion")) == (2, 2 * tokens)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
+def test_connections_give_up_on_a_client_that_takes_no_data():
+    with server.listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        connection, _ = listener.accept()
+        with connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 30_000
+
+
+def test_shutdown_finishes_a_stream_that_is_read_and_not_one_whose_client_is_gone(chat_server):
+    with slowed(chat_server.responder) as pendings, contextlib.ExitStack() as clients:
+        with serving(chat_server.responder) as url:
+            response = clients.enter_context(sent(url, stream=True, max_tokens=6)).getresponse()
+            with sent(url, stream=True) as gone:
+                gone.getresponse().close()
+        assert response.read().endswith(b"data: [DONE]\n\n")
+        until(pendings[1].reply.cancelled)
+
+
+def test_a_burst_of_tokens_wakes_the_event_loop_once_and_misses_no_stream(monkeypatch):
+    async def burst():
+        loop, calls = asyncio.get_running_loop(), []
+        call = loop.call_soon_threadsafe
+        monkeypatch.setattr(loop, "call_soon_threadsafe", lambda function: calls.append(call(function)))
+        pacer = relay.Pacer()
+        for _ in range(2):
+            events = [asyncio.Event() for _ in range(8)]
+            for event in events * 5:
+                pacer.set_soon(event)
+            await asyncio.wait_for(asyncio.gather(*(event.wait() for event in events)), 60)
+        return len(calls)
+
+    assert asyncio.run(burst()) <= 2
