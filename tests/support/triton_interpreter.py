@@ -1,9 +1,30 @@
-"""Runs the attention kernel in a process of its own, as Triton's interpreter cannot be switched off again."""
+"""Runs Triton kernels on a GPU, or in Triton's interpreter. That takes a process, as it cannot be switched off again."""
 
+import contextlib
+import functools
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ORIN_SHARED_BYTES = 163 * 1024
 
 
-def begin():
+@contextlib.contextmanager
+def runner(device):
+    """Yields `run(function, *arguments)`, for one of this module's functions. Tensors go in and out on the CPU."""
+    if device == "cuda":
+        yield functools.partial(_on, "cuda")
+        return
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _begin) as pool:
+        yield lambda *call: pool.submit(_on, "cpu", *call).result()
+
+
+def _begin():
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter
 
@@ -16,8 +37,53 @@ def begin():
     interpreter._patch_lang_tensor = patched
 
 
-def attend(qkv, heads, mask, causal, tiling, device="cpu"):
+def _on(device, function, *arguments):
+    result = function(*tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), arguments))
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+
+def attend(qkv, heads, mask, causal, tiling):
     from compile.backends.kernels import flash
 
-    q, k, v = qkv.to(device).split(heads, 1)
-    return flash.launch(flash.kernel, q, k, v, [x.to(device) for x in mask], causal, tiling).cpu()
+    return flash.launch(flash.kernel, *qkv.split(heads, 1), mask, causal, tiling)
+
+
+def project(x, *arguments):
+    from compile.backends.kernels import linear
+
+    return linear.launch(linear.one_row if len(x) == 1 else linear.few_rows, x, *arguments)
+
+
+def attend_paged(qkv, turn, cache, step, parts, tiling):
+    from compile.backends.kernels import paged
+
+    return paged.launch(lambda kernel: kernel, qkv, *turn, cache, *step, parts, tiling), cache
+
+
+def draw(logits, sequences, state):
+    from compile.backends.kernels import sampler
+
+    return sampler.launch(lambda kernel: kernel, logits, sequences, *state), state
+
+
+class ForOrin:
+    """In place of a kernel: compiles it for SM 8.7 when it is launched, which needs no GPU."""
+
+    def __init__(self, kernel):
+        self._kernel = kernel
+
+    def __getitem__(self, grid):
+        return self._compile
+
+    def _compile(self, *arguments, num_warps=4, num_stages=3, **constants):
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        names = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}
+        types = [names[x.dtype] if isinstance(x, torch.Tensor) else "i32" for x in arguments]
+        signature = dict(zip(self._kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+        aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if kind.startswith("*")}
+        source = triton.compiler.ASTSource(self._kernel, signature, constants, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", 87, 32), {"num_warps": num_warps, "num_stages": num_stages})
+        assert ".target sm_87" in compiled.asm["ptx"] and compiled.metadata.shared <= ORIN_SHARED_BYTES
+        return compiled

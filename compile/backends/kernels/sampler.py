@@ -179,7 +179,8 @@ def choose(  # type: ignore[no-untyped-def]
                 near = block * BLOCK + within
                 named = near < tl.load(row + VOCABULARY)
                 values = tl.where(named, tl.load(raw + near, named, 0.0).to(tl.float32), LOW)
-                taken, value = _first((values == following) & ((following < value) | (near > taken)), near), following
+                taken = _first((values == following) & (near > tl.where(following < value, -1, taken)), near)
+                value = following
                 left = (values < value) | ((values == value) & (near > taken))
                 best = tl.where(blocks == block, tl.max(tl.where(left, values, LOW)), best)
                 tl.store(out + TOP_TOKENS + rank, taken.to(tl.float32))

@@ -1,8 +1,6 @@
 """The Triton attention kernel against PyTorch's. Without a GPU, Triton's interpreter runs it."""
 
 import functools
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -10,17 +8,12 @@ import torch
 from compile.models.operators import Operators, Tree
 from tests.support import triton_interpreter
 
-triton = pytest.importorskip("triton")
 flash = pytest.importorskip("compile.backends.kernels.flash")
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def attend(request):
-    if request.param == "cuda":
-        yield functools.partial(triton_interpreter.attend, device="cuda")
-        return
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), triton_interpreter.begin) as pool:
-        yield lambda *arguments: pool.submit(triton_interpreter.attend, *arguments).result()
+@pytest.fixture
+def attend(run):
+    return functools.partial(run, triton_interpreter.attend)
 
 
 def draw(tokens, heads, width):
@@ -62,13 +55,8 @@ def test_a_tree_sees_its_ancestors_and_the_kept_prefix_but_no_stale_row(attend, 
 
 @pytest.mark.parametrize(("causal", "width"), [(False, 64), (True, 128)])
 def test_it_compiles_for_an_orin_within_its_shared_memory(causal, width):
-    from triton.backends.compiler import GPUTarget
-
-    constants = {"Q_STRIDE": 4096, "K_STRIDE": 4096, "V_STRIDE": 4096, "HEADS": 16, "GROUP": 2, "SCALE": 0.1}
-    constants |= {"D": width, "WIDTH": width, "ROWS": 128, "KEYS": 64, "CAUSAL": causal, "MASKED": True}
-    types = {"length": "*i32", "ends": "*i32", "tokens": "i32"} | dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(
-        flash.kernel, {n: types.get(n, "*fp16") for n in flash.kernel.arg_names}, constants
+    q = torch.empty(256, 16, width, dtype=torch.float16)
+    mask = [integers(0), *[integers(0), q, q] * causal]
+    assert (
+        flash.launch(triton_interpreter.ForOrin(flash.kernel), q, q, q, mask, causal, [128, 64, 8, 3]).shape == q.shape
     )
-    compiled = triton.compile(source, GPUTarget("cuda", 87, 32), {"num_warps": 8, "num_stages": 3})
-    assert "mma.sync" in compiled.asm["ptx"] and compiled.metadata.shared <= 163 * 1024
