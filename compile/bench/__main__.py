@@ -27,6 +27,11 @@ _MOST_CLIENTS = 8
 def main(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     package = Package.open(last_built() if options.folder is None else options.folder)
+    if not (package.manifest.limits.context or package.manifest.model.layout.max_tokens):
+        raise StillframeError(
+            "A score package is measured on camera frames, and this one reads text alone. "
+            "Rebuild it with workload=chat, and measure that."
+        )
     width, height = read_built_settings(package)["shapes"]["images"][0]
     requests = make_requests(Prompter(package), (width, height), options.text_tokens)
     memory.trim()  # The tokenizer's memory, which a small board's engines need.

@@ -9,14 +9,15 @@ import time
 
 from compile.bench.load import Ask, repeat, warm_up
 from compile.bench.meters import Meter, gpu_gauge
-from compile.bench.requests import Requests, user_turn
+from compile.bench.requests import Requests
 from compile.bench.results import Measured, Run
 from compile.bench.trial import Trial
 from runtime.answers.choices import Question
 from runtime.answers.options import Options
 from runtime.answers.results import Usage
 from runtime.errors import StillframeError
-from runtime.inputs.messages import parse_messages
+from runtime.inputs.messages import Message
+from runtime.inputs.pictures import open_picture
 from runtime.responder import Responder
 from runtime.scoring.job import Job, Scores
 
@@ -37,9 +38,8 @@ class _TimedResponder(Responder):
     def time(self, parts: list[str | bytes], questions: list[Question] | None = None) -> tuple[dict[str, float], Usage]:
         """The stages of one request: for a token, or for the answers to `questions`."""
         start = time.perf_counter()
-        messages = parse_messages(
-            user_turn(*(p if isinstance(p, str) else {"type": "image", "image": p} for p in parts))
-        )
+        # The prompter would decode them itself, where that could not be timed apart.
+        messages = [Message("user", tuple(p if isinstance(p, str) else open_picture(p) for p in parts))]
         decoded = time.perf_counter()
         usage = self.decide(messages, questions)[1] if questions else self.chat(messages, _ONE).reply.result().usage
         seconds = self._latest.scores.seconds
