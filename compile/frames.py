@@ -1,9 +1,11 @@
 """A folder of the user's own camera frames, and the question that they ask about each."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from compile.plan import Plan
 from compile.settings import Prompt
@@ -40,14 +42,23 @@ def rehearse(plan: Plan, frames: Sequence[Path]) -> None:
     """Makes each frame's request with no model, to find a damaged frame or a long prompt before the slow steps."""
     prompter = Prompter(Package.open(plan.package))
 
-    def score(job: Job) -> Scores:
-        return Scores([np.zeros(len(query.wanted or ())) for query in job.queries])
-
     for frame in frames:
         try:
-            decide(prompter, score, *ask_about(frame, plan.settings.prompt))
+            decide(prompter, score_nothing, *ask_about(frame, plan.settings.prompt))
         except InputError as error:
             raise InputError(str(error) if str(frame) in str(error) else f"Cannot ask about {frame}. {error}") from None
+
+
+def score_nothing(job: Job) -> Scores:
+    """Stands in for a model, where only the request matters."""
+    return Scores([np.zeros(len(query.wanted or ())) for query in job.queries])
+
+
+def encode_jpeg(picture: Image.Image) -> bytes:
+    """As a camera would."""
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=90)
+    return file.getvalue()
 
 
 def ask_about(frame: PictureSource, prompt: Prompt) -> tuple[list[Message], list[Question]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from compile.bench.load import repeat, warm_up
@@ -21,6 +21,7 @@ from compile.checkpoints.description import read_config
 from compile.checkpoints.source import fetch_description, fetch_weights
 from compile.hardware import check_disk
 from runtime.inputs.layouts.smolvlm import SmolVLMLayout
+from runtime.inputs.layouts.text import TextLayout
 from runtime.package.folder import Package
 from runtime.package.manifest import ITEM_BYTES
 
@@ -37,40 +38,49 @@ def find_checkpoint(package: Package, spare: Path) -> Path:
     return spare
 
 
+def open_frame(frame: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(frame)).convert("RGB")
+
+
 class Baseline:
     def __init__(self, package: Package, checkpoint: Path, compiled: bool) -> None:
         manifest, layout = package.manifest, package.manifest.model.layout
         self._device, self._dtype = manifest.device, getattr(torch, manifest.dtype)
-        self._processor: Any = AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
-        if isinstance(layout, SmolVLMLayout):
+        loaders: tuple[Any, Any] = AutoProcessor, AutoModelForImageTextToText
+        if isinstance(layout, TextLayout):
+            loaders = AutoTokenizer, AutoModelForCausalLM
+        elif isinstance(layout, SmolVLMLayout):
             self._size = {"longest_edge": layout.tiles * layout.tile}
         else:
             self._size = {"shortest_edge": layout.min_pixels, "longest_edge": layout.max_pixels}
-        self._model: Any = AutoModelForImageTextToText.from_pretrained(
+        self._processor = loaders[0].from_pretrained(checkpoint, trust_remote_code=False)
+        self.model = loaders[1].from_pretrained(
             checkpoint, dtype=self._dtype, device_map=self._device, trust_remote_code=False
         )
         if compiled:
-            for module in self._model.modules():
+            for module in self.model.modules():
                 if isinstance(module, GradientCheckpointingLayer):  # The base of both towers' blocks.
                     module.compile(dynamic=False)
+
+    def prepare(self, messages: list[dict[str, Any]], image: Image.Image | None) -> dict[str, torch.Tensor]:
+        """The model's inputs, on its device."""
+        text = self._processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        media = {"images": [image], "size": self._size} if image else {"return_token_type_ids": False}
+        inputs = self._processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
+        return {key: x.to(self._device, self._dtype if x.is_floating_point() else None) for key, x in inputs.items()}
 
     @torch.no_grad()
     def answer(self, frame: bytes, question: str) -> tuple[int, int, dict[str, float]]:
         """The next token, the prompt's length, and the seconds of each stage."""
         start = time.perf_counter()
-        image = Image.open(io.BytesIO(frame)).convert("RGB")
+        image = open_frame(frame)
         decoded = time.perf_counter()
-        messages = user_turn({"type": "image"}, question)
-        text = self._processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        inputs = self._processor(
-            text=[text], images=[image], size=self._size, add_special_tokens=False, return_tensors="pt"
-        )
-        moved = {key: x.to(self._device, self._dtype if x.is_floating_point() else None) for key, x in inputs.items()}
+        moved = self.prepare(user_turn({"type": "image"}, question), image)
         if self._device == "cuda":
             torch.cuda.synchronize()
         prepared = time.perf_counter()
-        self._model.model.rope_deltas = None  # Qwen3-VL keeps the last call's, for generation.
-        token = int(self._model(**moved, use_cache=False, logits_to_keep=1).logits[0, -1].argmax())
+        self.model.model.rope_deltas = None  # Qwen3-VL keeps the last call's, for generation.
+        token = int(self.model(**moved, use_cache=False, logits_to_keep=1).logits[0, -1].argmax())
         stages = {"decode": decoded - start, "prepare": prepared - decoded, "device": time.perf_counter() - prepared}
         return token, moved["input_ids"].shape[1], stages
 

@@ -11,11 +11,12 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
-from compile.bench import over_http
+from compile.bench.generation.results import Report as GenerationReport
+from compile.bench.generation.trial import Trial as GenerationTrial
 from compile.bench.meters import MIB
-from compile.bench.results import Report
-from compile.bench.summary import summarise
-from compile.bench.trial import Trial, last_lines, weight_bytes
+from compile.bench.results import Report as ScoringReport
+from compile.bench.trial import Trial as ScoringTrial
+from compile.bench.trial import last_lines, weight_bytes
 from compile.children import Children
 from compile.progress import Progress
 from compile.steps import Step
@@ -26,11 +27,15 @@ from runtime.board.system import is_jetson, read_board
 from runtime.errors import StillframeError
 from runtime.memory import available_bytes, gigabytes
 
+Trial = ScoringTrial | GenerationTrial
+Report = ScoringReport | GenerationReport
+
 # The quick ones come first, so that a run that is cut short has the most to show.
 ENGINES = ("stillframe", "http", "floor", "transformers", "compiled")
 # What each baseline takes on the host beside its weights. A board that runs out may hang, so it is not left to try.
 _BASELINE_BYTES = {"transformers": 1_800_000_000, "compiled": 2_500_000_000}
 _LOG_LINES = 25
+_find_checkpoint = Step("bench.baseline", "find_checkpoint")
 
 
 def run_engines(trial: Trial, names: Sequence[str], progress: Progress) -> Iterator[Report]:
@@ -47,31 +52,36 @@ def run_engines(trial: Trial, names: Sequence[str], progress: Progress) -> Itera
                 except Exception as error:  # Whatever it is, the other engines' figures are still wanted.
                     report.notes.append(f"{name} was skipped. {error}")
                     progress.note("\n".join([*last_lines(children.log, _LOG_LINES), report.notes[-1]]))
-            report.summary = summarise(report)
+            report.summary = step(trial, "summary", "summarise")(report)
             yield report
 
 
+def step(trial: Trial, module: str, function: str) -> Step:
+    """The two kinds of benchmark have modules and functions of the same names."""
+    return Step(f"bench.generation.{module}" if isinstance(trial, GenerationTrial) else f"bench.{module}", function)
+
+
 def _run(name: str, trial: Trial, children: Children, report: Report) -> None:
-    def alone(module: str, function: str, *arguments: Any) -> Any:
+    def alone(work: Step, *arguments: Any) -> Any:
         try:
             with children.pool() as pool:
-                return children.submit(pool, Step(f"bench.{module}", function), *arguments).result()
+                return children.submit(pool, work, *arguments).result()
         except BrokenProcessPool:
             raise StillframeError("Its process crashed or was killed, most often for lack of memory.") from None
 
     if name == "floor":
-        report.floor = alone("floor", "measure", trial)
+        report.floor = alone(step(trial, "floor", "measure"), trial)
         return
     if name == "stillframe":
-        measured = alone("in_process", "measure", trial, time.monotonic())
+        measured = alone(step(trial, "in_process", "measure"), trial, time.monotonic())
     elif name == "http":
-        measured = over_http.measure(trial, children)
+        measured = step(trial, "over_http", "measure")(trial, children)
     else:
         _check_memory(trial, _BASELINE_BYTES[name])
         checkpoint = children.log.with_name("checkpoint")
         if not checkpoint.exists():  # Both baselines share it.
-            checkpoint.symlink_to(alone("baseline", "find_checkpoint", trial.package, checkpoint.with_name("random")))
-        measured = alone("baseline", "measure", trial, checkpoint, name == "compiled", time.monotonic())
+            checkpoint.symlink_to(alone(_find_checkpoint, trial.package, checkpoint.with_name("random")))
+        measured = alone(step(trial, "baseline", "measure"), trial, checkpoint, name == "compiled", time.monotonic())
     report.engines[name] = measured
 
 
@@ -85,8 +95,8 @@ def _check_memory(trial: Trial, needed: int) -> None:
 
 
 def _begin(trial: Trial) -> Report:
-    manifest, requests = trial.package.manifest, trial.requests
-    return Report(
+    manifest = trial.package.manifest
+    return trial.begin(
         model=manifest.model.title,
         hardware=_hardware(manifest.device),
         jetson=is_jetson(),
@@ -95,9 +105,6 @@ def _begin(trial: Trial) -> Report:
         dtype=manifest.dtype,
         backends=sorted(manifest.bindings),
         weights_mib=weight_bytes(trial.package) / MIB,
-        image=requests.size,
-        image_tokens=requests.image_tokens,
-        text_tokens=requests.text_tokens,
         duration_seconds=trial.duration,
     )
 

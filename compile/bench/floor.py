@@ -18,12 +18,16 @@ def measure(trial: Trial) -> Floor:
     flops = count_flops(weight_shapes(trial.package), manifest.model.layout, requests.size, requests.text_tokens)
     if manifest.device == "cpu":
         size, ramp = 2048, 0.0
-    elif torch.cuda.get_device_properties(0).multi_processor_count >= _LARGE_GPU:
+    elif is_large_gpu(manifest.device):
         size, ramp = 8192, 0.0  # A long warm-up would hit its power limit, lower the rate, and flatter every engine.
     else:
         size, ramp = 4096, 1.5  # A Jetson's clocks take a second to rise.
     rate = 2 * size**3 / _seconds_per_product(manifest.device, manifest.dtype, size, ramp)
     return Floor(flops / 1e12, rate / 1e12, size, 1e3 * flops / rate)
+
+
+def is_large_gpu(device: str) -> bool:
+    return device == "cuda" and torch.cuda.get_device_properties(0).multi_processor_count >= _LARGE_GPU
 
 
 def _seconds_per_product(device: str, dtype: str, size: int, ramp: float) -> float:

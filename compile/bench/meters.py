@@ -1,7 +1,6 @@
 """Reads how much memory a process takes on the host and on the GPU."""
 
 import contextlib
-import ctypes
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -34,7 +33,7 @@ def gpu_gauge(device: str) -> Iterator[Free]:
             with contextlib.suppress(CudaError):  # The engine's other figures are still wanted.
                 if driver := open_driver():
                     stack.enter_context(driver.context())
-                    free = _free_on_gpu
+                    free = driver.free_bytes
         yield free
 
 
@@ -42,12 +41,6 @@ def free_beside_context(device: str) -> int | None:
     """Run in a new process, this is the baseline for another that has yet to start."""
     with gpu_gauge(device) as free:
         return free()
-
-
-def _free_on_gpu() -> int | None:
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    failed = ctypes.CDLL("libcuda.so.1").cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    return None if failed else free.value
 
 
 def _unknown() -> None:

@@ -1,10 +1,10 @@
 """The reference request: a new frame and a new question each time, always of the same number of tokens."""
 
-import io
 import random
 from dataclasses import dataclass, field
 from typing import Any
 
+from compile.frames import encode_jpeg
 from compile.verify.probes import draw_picture
 from runtime.errors import StillframeError
 from runtime.inputs.messages import Message
@@ -53,8 +53,7 @@ class Requests:
 def make_requests(prompter: Prompter, size: tuple[int, int], text_tokens: int | None = None) -> Requests:
     wanted = min(TEXT_TOKENS, prompter.text_tokens) if text_tokens is None else text_tokens
     frames = [draw_jpeg(size, seed) for seed in range(_FRAMES)]
-    spaced = [f" {word}" for word in _WORDS.split()]
-    vocabulary = [word for word in spaced if len(prompter.tokenizer.encode_text(word)) == 1]
+    vocabulary = one_token_words(prompter)
     least = count_text(prompter, frames[0], f"Is{vocabulary[0]}?")
     if not least <= wanted <= prompter.text_tokens:
         raise StillframeError(
@@ -64,10 +63,13 @@ def make_requests(prompter: Prompter, size: tuple[int, int], text_tokens: int | 
     return Requests(size, frames, vocabulary, wanted - least + 1, wanted, sum(prompter.layout.tile_tokens(*size)))
 
 
+def one_token_words(prompter: Prompter) -> list[str]:
+    spaced = [f" {word}" for word in _WORDS.split()]
+    return [word for word in spaced if len(prompter.tokenizer.encode_text(word)) == 1]
+
+
 def draw_jpeg(size: tuple[int, int], seed: int) -> bytes:
-    file = io.BytesIO()
-    draw_picture(*size, seed).save(file, "JPEG", quality=90)
-    return file.getvalue()
+    return encode_jpeg(draw_picture(*size, seed))
 
 
 def count_text(prompter: Prompter, frame: bytes, text: str) -> int:

@@ -56,7 +56,9 @@ class Floor(Struct):
     ms: float
 
 
-class Report(Struct):
+class Setting(Struct, kw_only=True):
+    """What the reports of all workloads hold."""
+
     model: str
     hardware: str
     jetson: bool
@@ -65,11 +67,14 @@ class Report(Struct):
     dtype: str
     backends: list[str]
     weights_mib: float
-    image: tuple[int, int]
     image_tokens: int
     text_tokens: int
     duration_seconds: float
-    engines: dict[str, Measured] = {}
-    floor: Floor | None = None
     summary: dict[str, float] = {}
     notes: list[str] = []
+
+
+class Report(Setting, kw_only=True):
+    image: tuple[int, int]
+    engines: dict[str, Measured] = {}
+    floor: Floor | None = None

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from compile.bench.requests import Requests
+from compile.bench.results import Report
 from compile.publish import CONFIG
 from runtime.package.folder import Package
 
@@ -18,6 +19,10 @@ class Trial:
     duration: float
     clients: int
     soak: int = 0
+
+    def begin(self, **setting: Any) -> Report:
+        asked = self.requests
+        return Report(**setting, image=asked.size, image_tokens=asked.image_tokens, text_tokens=asked.text_tokens)
 
 
 def read_built_settings(package: Package) -> dict[str, Any]:

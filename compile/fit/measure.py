@@ -1,6 +1,5 @@
 """Runs the trial package as each rung's own would run: for its rate, and for its answers."""
 
-import io
 import itertools
 import threading
 import time
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from compile.fit.ladder import Rung, Size
-from compile.frames import ask_about
+from compile.frames import ask_about, encode_jpeg
 from compile.settings import Prompt
 from compile.verify.probes import draw_picture
 from runtime.answers.results import Answer, Usage
@@ -92,8 +91,6 @@ def camera_jpegs(camera: Size, frames: Sequence[Path]) -> list[bytes]:
         picture = open_picture(frame) if frame else draw_picture(*camera, seed)
         if frame and picture.size == camera and (data := frame.read_bytes()).startswith(b"\xff\xd8"):
             return data
-        file = io.BytesIO()
-        picture.resize(camera).save(file, "JPEG", quality=90)
-        return file.getvalue()
+        return encode_jpeg(picture.resize(camera))
 
     return [encode(frame, seed) for seed, frame in enumerate(frames[:_JPEGS] or [None] * _JPEGS)]

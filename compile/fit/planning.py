@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 from PIL import Image
 
@@ -11,7 +10,7 @@ from compile.checkpoints.description import describe
 from compile.checkpoints.source import fetch_description
 from compile.fit.ladder import Rung, Size, make_ladder
 from compile.fit.options import Options
-from compile.frames import ask_about
+from compile.frames import ask_about, score_nothing
 from compile.models import build_model
 from compile.models.family import VisionFamily
 from compile.settings import Prompt, Settings, Shapes
@@ -59,7 +58,7 @@ def _count_text(prompter: Prompter, size: Size, prompt: Prompt) -> tuple[int, in
 
     def record(job: Job) -> Scores:
         jobs.append(job)
-        return Scores([np.zeros(len(query.wanted or ())) for query in job.queries], 0, {})
+        return score_nothing(job)
 
     _, usage = decide(prompter, record, *ask_about(Image.new("RGB", size), prompt))
     return usage.prompt_tokens - sum(prompter.layout.tile_tokens(*size)), len(jobs[0].queries) - 1

@@ -89,6 +89,10 @@ class Driver:
         finally:
             self._call("cuMemFree_v2", address)
 
+    def free_bytes(self) -> int:
+        """Of the whole GPU."""
+        return self._query("cuMemGetInfo_v2", c_size_t, byref(c_size_t()))
+
     def upload(self, address: int, array: NDArray[Any]) -> None:
         """Copies a contiguous array to the GPU."""
         self._call("cuMemcpyHtoD_v2", address, array.ctypes.data, array.nbytes)

@@ -1,6 +1,5 @@
 import contextlib
 import os
-from types import SimpleNamespace
 
 import pytest
 
@@ -21,9 +20,9 @@ class Gpu:
         yield
         self.free, self.current = self.free + 500 * MIB, False
 
-    def cuMemGetInfo_v2(self, free, total):
-        free._obj.value = self.free
-        return 0 if self.current else 201
+    def free_bytes(self):
+        assert self.current
+        return self.free
 
 
 @pytest.fixture
@@ -31,7 +30,6 @@ def gpu(monkeypatch):
     gpu = Gpu()
     monkeypatch.setattr(meters, "open_driver", lambda: gpu)
     monkeypatch.setattr(meters, "is_jetson", lambda: False)
-    monkeypatch.setattr(meters, "ctypes", SimpleNamespace(**{**vars(meters.ctypes), "CDLL": lambda _: gpu}))
     return gpu
 
 
