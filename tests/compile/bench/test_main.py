@@ -1,28 +1,12 @@
-import gc
-import json
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from compile.bench import baseline, engines, floor
-from compile.bench.__main__ import main
+from compile.bench import baseline, engines
 from compile.bench.summary import FIGURES
-from tests.support.tiny import inline_children
-
-
-@pytest.fixture
-def bench(qwen_package, tmp_path, monkeypatch):
-    monkeypatch.setattr(gc, "freeze", lambda: None)
-    monkeypatch.setattr(floor, "_seconds_per_product", lambda device, dtype, size, ramp: 2 * size**3 / 1e12)
-
-    def run(*arguments, package=qwen_package):
-        with inline_children():
-            main([str(package), "--duration", "0.01", "--json", str(tmp_path / "report.json"), *arguments])
-        return json.loads((tmp_path / "report.json").read_text())
-
-    return run
+from tests.support import tiny
 
 
 def test_one_run_gives_every_figure(bench, capsys):
@@ -75,7 +59,14 @@ def test_a_server_that_cannot_start_says_why(bench, qwen_package, tmp_path, caps
 
 @pytest.mark.parametrize(
     "arguments",
-    [("--engines", "vllm"), ("--duration", "0"), ("--duration", "nan"), ("--soak", "-1"), ("--clients", "0")],
+    [
+        ("--engines", "vllm"),
+        ("--duration", "0"),
+        ("--duration", "nan"),
+        ("--soak", "-1"),
+        ("--clients", "0"),
+        ("--new-tokens", "1"),
+    ],
 )
 def test_a_wrong_flag_is_refused(bench, arguments):
     with pytest.raises(SystemExit) as refusal:
@@ -83,8 +74,18 @@ def test_a_wrong_flag_is_refused(bench, arguments):
     assert refusal.value.code == 2
 
 
+def test_a_score_package_refuses_a_length_of_reply(bench):
+    with pytest.raises(SystemExit, match="Leave --new-tokens out"):
+        bench("--new-tokens", "8")
+
+
+def test_a_score_package_of_a_text_model_is_refused(bench, text_checkpoint, tmp_path):
+    with pytest.raises(SystemExit, match=r"reads text alone.*workload=chat"):
+        bench(package=tiny.build_inline(text_checkpoint, tmp_path / "package").folder)
+
+
 def test_the_parent_and_stillframes_own_engine_import_no_torch():
-    imports = "import sys, compile.bench.__main__, compile.bench.in_process"
+    imports = "import sys, compile.bench.__main__, compile.bench.in_process, compile.bench.generation.in_process"
     subprocess.run(
         [sys.executable, "-c", f"{imports}; assert not {{'torch', 'transformers'}} & {{*sys.modules}}"], check=True
     )
