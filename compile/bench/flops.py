@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from runtime.execution.weights import list_weights
 from runtime.inputs.layouts.qwen3_vl import Qwen3VLLayout
+from runtime.inputs.layouts.text import TextLayout
 from runtime.package.folder import Package
 from runtime.package.manifest import Layout
 
@@ -17,6 +18,7 @@ def weight_shapes(package: Package) -> Shapes:
 
 def count_flops(shapes: Shapes, layout: Layout, size: tuple[int, int], text_tokens: int) -> int:
     """Every layer's linear maps and attention, as the model defines them, with none of the runtime's savings."""
+    assert not isinstance(layout, TextLayout)
     tiles = layout.tile_tokens(*size)
     patches, tokens = [tile * layout.merge**2 for tile in tiles], sum(tiles) + text_tokens
     # Qwen3-VL embeds a picture as two equal frames, whose weights a package has added together.

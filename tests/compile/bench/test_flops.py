@@ -6,6 +6,7 @@ from transformers import AutoConfig
 
 from compile.bench.flops import count_flops, weight_shapes
 from compile.models import build_model, family_of
+from compile.settings import Shapes
 from runtime.package.folder import Package
 from tests.support import tiny
 
@@ -16,9 +17,10 @@ def preset(name):
 
 def flops(geometry, size, max_pixels=None):
     config = AutoConfig.for_model(**geometry).to_dict()
-    model = build_model(config, family_of(geometry).STAND_IN.image_processor, "float16")
+    model = build_model(config, family_of(geometry).STAND_IN.files["preprocessor_config.json"], "float16")
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    return count_flops(shapes, model.layout("<image>", [size], max_pixels), size, 160)
+    layout = model.layout({config["image_token_id"]: "<image>"}, Shapes((size,), max_pixels))
+    return count_flops(shapes, layout, size, 160)
 
 
 def test_the_reference_request_takes_6_59_tflop():

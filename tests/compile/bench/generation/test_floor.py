@@ -7,14 +7,20 @@ from runtime.package.folder import Package
 from tests.support import tiny
 
 
-@pytest.mark.parametrize("geometry", [tiny.QWEN, tiny.SMOLVLM], ids=["tied", "untied"])
-def test_a_token_reads_the_text_layers_and_the_head_once(geometry, tmp_path):
-    checkpoint = tiny.write_checkpoint(geometry, tmp_path / "checkpoint")
-    package = Package.open(tiny.build_inline(checkpoint, tmp_path / "package", *tiny.CHAT).folder)
+def assert_reads_the_text_layers_and_the_head_once(folder, checkpoint):
     model = AutoModelForImageTextToText.from_pretrained(checkpoint)
     read = [*model.get_decoder().layers.parameters(), model.lm_head.weight]
-    # A package repeats the norms of queries and keys for each head.
-    assert weight_bytes_read(package) == pytest.approx(4 * sum(weight.numel() for weight in read), rel=0.01)
+    # A package also has the last norm, and repeats those of queries and keys for each head.
+    assert weight_bytes_read(Package.open(folder)) == pytest.approx(4 * sum(w.numel() for w in read), rel=0.01)
+
+
+def test_a_tied_embedding_is_read_as_the_head(qwen_package, qwen_checkpoint):
+    assert_reads_the_text_layers_and_the_head_once(qwen_package, qwen_checkpoint)
+
+
+def test_an_untied_embedding_is_not_read(tmp_path):
+    checkpoint = tiny.write_checkpoint(tiny.SMOLVLM, tmp_path / "checkpoint")
+    assert_reads_the_text_layers_and_the_head_once(tiny.build_inline(checkpoint, tmp_path / "out").folder, checkpoint)
 
 
 def test_every_method_gives_a_rate(monkeypatch):
