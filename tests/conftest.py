@@ -4,7 +4,7 @@ from hypothesis import settings
 
 from runtime import Engine
 from tests.support import tiny
-from tests.support.reference import Transformers
+from tests.support.reference import TextTransformers, Transformers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -74,3 +74,8 @@ def text_package(text_checkpoint, tmp_path_factory):
 def text_engine(text_package):
     with Engine.load(text_package) as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def text_reference(text_checkpoint):
+    return TextTransformers(text_checkpoint)

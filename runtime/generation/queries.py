@@ -21,25 +21,33 @@ def split_task(task: Task, context: int) -> list[Sequence]:
             f"A prompt and its choice have {longest} tokens, and this package takes {context}. "
             "Shorten them, or rebuild with a larger shapes.context."
         )
-    parts = []
+    sequences, parts = [], []
     for query in queries:
         prompt, wanted = query.prompt.extended(query.extra), tuple(query.wanted or ())
         picks = [wanted[first : first + at.MAX_PICKS] for first in range(0, len(wanted), at.MAX_PICKS)]
-        parts.append([Sequence(prompt, media, functools.partial(_picked, len(some)), picks=some) for some in picks])
-    sequences = [sequence for part in parts for sequence in part]
-    left = len(sequences)
-
-    def count(future: "Future[np.ndarray]") -> None:
-        nonlocal left
-        if not future.cancelled() and not (left := left - 1):
-            rows = [np.concatenate([sequence.future.result() for sequence in part]) for part in parts]
-            settle(task.future, Scores(rows, sequences[0].cached or 0))
-
-    for sequence in sequences:
-        sequence.future.add_done_callback(count)
-    task.future.add_done_callback(lambda _: [sequence.future.cancel() for sequence in sequences])
+        own = [Sequence(prompt, media, functools.partial(_picked, len(some)), picks=some) for some in picks]
+        sequences += own
+        parts.append([sequence.future for sequence in own])
+    _gather(parts, task.future)
     return sequences
 
 
-def _picked(count: int, row: np.ndarray, _: Usage) -> np.ndarray:
-    return row[at.PICKED : at.PICKED + count] if np.isfinite(row[at.LOGPROB]) else np.full(count, np.nan)
+def _gather(parts: "list[list[Future[Scores]]]", whole: "Future[Scores]") -> None:
+    """Sees futures alone: they keep their callbacks, which would keep the sequences and their pixels."""
+    futures = [future for part in parts for future in part]
+    left = len(futures)
+
+    def count(future: "Future[Scores]") -> None:
+        nonlocal left
+        if not future.cancelled() and not (left := left - 1):
+            rows = [np.concatenate([piece.result().rows[0] for piece in part]) for part in parts]
+            settle(whole, Scores(rows, futures[0].result().cached_tokens))
+
+    for future in futures:
+        future.add_done_callback(count)
+    whole.add_done_callback(lambda _: [future.cancel() for future in futures])
+
+
+def _picked(count: int, row: np.ndarray, usage: Usage) -> Scores:
+    picked = row[at.PICKED : at.PICKED + count] if np.isfinite(row[at.LOGPROB]) else np.full(count, np.nan)
+    return Scores([picked], usage.cached_tokens)

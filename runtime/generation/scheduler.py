@@ -1,5 +1,6 @@
 """Decides which tokens of which sequences each step computes. It knows nothing of devices."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -31,18 +32,19 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._slots, self._step_tokens = list(range(slots))[::-1], step_tokens
-        self._cancelled: deque[Sequence] = deque()
+        self._cancelled: deque[weakref.ref[Sequence]] = deque()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
-        sequence.future.add_done_callback(
-            lambda future: self._cancelled.append(sequence) if future.cancelled() else None
-        )
+        # A future keeps its callbacks, and through them it would keep the pixels until a full collection.
+        cancelled, weak = self._cancelled, weakref.ref(sequence)
+        sequence.future.add_done_callback(lambda future: cancelled.append(weak) if future.cancelled() else None)
 
     def plan(self, reach: Callable[[Sequence, int, int], int]) -> list[Chunk]:
         """The next step. `reach` gives how far from a start toward a stop a prompt's pictures can be made ready."""
         while self._cancelled:
-            self.remove(self._cancelled.popleft())
+            if cancelled := self._cancelled.popleft()():
+                self.remove(cancelled)
         if any(sequence.guide and sequence.flying for sequence in self.running):
             return []  # What a grammar allows next depends on the token in flight.
         chunks: list[Chunk] = []

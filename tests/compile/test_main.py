@@ -1,6 +1,7 @@
 """The command, and the processes that it starts."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -77,8 +78,12 @@ def test_help_lists_every_preset_and_key_with_its_true_default(capsys):
     listed = dict(line.split()[0].split("=") for line in text.splitlines() if line.startswith("  "))
     assert listed.keys() == {"model", *keys(Settings)} - {"command", "model.geometry"}
     assert all(name in text for name in [*presets("model"), *presets("workload")])
-    defaults = read_settings([f"{key}={value}" for key, value in listed.items() if value])
-    assert replace(defaults, command="") == replace(read_settings([]), command="")
+    assert listed.pop("workload") == read_settings([]).workload
+    owners = dict(re.findall(r"^  (shapes\.\w+)=\S* +(\w+):", text, re.MULTILINE))
+    for workload in presets("workload"):
+        given = [f"{key}={value}" for key, value in listed.items() if value and owners.get(key, workload) == workload]
+        typed, defaults = (read_settings([f"workload={workload}", *arguments]) for arguments in (given, []))
+        assert replace(typed, command="") == replace(defaults, command="")
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,24 @@ def test_sizes_are_read_alone_or_in_a_list():
     assert read_settings(["shapes.images=640x480"]).shapes.images == ((640, 480),)
 
 
+def test_chat_has_its_own_defaults_and_folder():
+    settings = read_settings(["model=qwen3-0.6b", "workload=chat"])
+    shapes = settings.shapes
+    assert (shapes.context, shapes.batch, shapes.cache_tokens) == (4096, 8, 4096)
+    assert (shapes.video_fps, shapes.video_frames, shapes.video_pixels) == (2, 768, None)
+    assert settings.output == "artifacts/qwen3-0.6b-chat"
+
+
+def test_the_cache_follows_the_context_unless_it_is_given():
+    assert read_settings(["workload=chat", "shapes.context=8192"]).shapes.cache_tokens == 8192
+    assert read_settings(["workload=chat", "shapes.cache_tokens=32768"]).shapes.cache_tokens == 32768
+
+
+def test_a_clips_budget_is_a_size_or_a_number():
+    for typed in ("640x360", "230400"):
+        assert read_settings(["workload=chat", f"shapes.video_pixels={typed}"]).shapes.video_pixels == 230400
+
+
 def test_a_stage_overrides_the_backend():
     settings = read_settings(["backend=eager", "vision.backend=tensorrt"])
     assert settings.backends == {"vision": "tensorrt", "language": "eager"}
@@ -36,7 +54,7 @@ def test_a_stage_overrides_the_backend():
         ("smolvlm-256m", "is not key=value"),
         ("output=", "output has no value"),
         ("model=Qwen/Qwen3-VL-2B", "smolvlm-256m. For any other checkpoint, use model.source="),
-        ("workload=scoring", "no workload 'scoring'. Use score"),
+        ("workload=scoring", "no workload 'scoring'. Use chat, score"),
         ("dtype=fp16", "Use auto, float16, bfloat16, float32"),
         ("device=gpu", "Use auto, cuda, cpu"),
         ("model.weights=none", "Use pretrained, random"),
@@ -55,6 +73,17 @@ def test_a_stage_overrides_the_backend():
         ("shapes.images=[8000x6000]", "Set a budget"),
         ("shapes.images=[128000x72000] shapes.max_pixels=1280x720", "up to 110 megapixels"),
         ("shapes.max_pixels=720", "shapes.max_pixels has a wrong value"),
+        ("shapes.context=2048", "shapes.context belongs to workload=chat"),
+        ("workload=chat shapes.text_tokens=128", "shapes.text_tokens belongs to workload=score"),
+        ("workload=chat shapes.contxt=2048", "Did you mean shapes.context?"),
+        ("workload=chat shapes.context=64", "shapes.context has a wrong value. Expected `int` >= 128"),
+        ("workload=chat shapes.context=null", "shapes.context has a wrong value"),
+        ("workload=chat shapes.context=4k", "shapes.context has a wrong value"),
+        ("workload=chat shapes.batch=0", "shapes.batch has a wrong value"),
+        ("workload=chat shapes.cache_tokens=2048", "Raise shapes.cache_tokens, or lower shapes.context"),
+        ("workload=chat shapes.video_fps=0", "shapes.video_fps has a wrong value"),
+        ("workload=chat shapes.video_frames=1", "shapes.video_frames has a wrong value"),
+        ("workload=chat shapes.video_pixels=360p", "shapes.video_pixels has '360p', which is not a size"),
         ("output=~no-such-user/door", "Did you mean ~/no-such-user/door?"),
         ("model.source=~no-such-user/tuned", "home of no user"),
         ("frames=door", "frames needs a question"),

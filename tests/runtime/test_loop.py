@@ -1,25 +1,42 @@
 import threading
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 import pytest
 
 from runtime.errors import InputError, PackageError, StillframeError
-from runtime.loop import Loop
+from runtime.loop import Loop, settle
 
 WAIT = 30
 
 
-class FakeScorer:
-    """A job is its own result, or the error that starting it raises. Nothing starts until `gate` is set."""
+@dataclass
+class Request:
+    job: object
+    future: Future = field(default_factory=Future)
+
+
+class FakeWorkload:
+    """A job takes one step, and is its own result or the error that it raises. Nothing starts until `gate` is set."""
 
     def __init__(self):
-        self.gate, self.events, self.threads = threading.Event(), [], set()
+        self.gate, self.waiting, self.events, self.threads = threading.Event(), deque(), [], set()
 
-    def start(self, job):
+    def add(self, request):
         assert self.gate.wait(WAIT)
-        if isinstance(job, Exception):
-            raise job
-        self.note("start", job)
-        return FakeRunning(self, job)
+        if isinstance(request.job, InputError):
+            raise request.job
+        self.waiting.append(request)
+
+    def launch(self):
+        if not self.waiting:
+            return None
+        request = self.waiting.popleft()
+        if isinstance(request.job, Exception):
+            raise request.job
+        self.note("launch", request.job)
+        return FakeStep(self, request)
 
     def close(self):
         self.note("close")
@@ -29,73 +46,78 @@ class FakeScorer:
         self.threads.add(threading.current_thread())
 
 
-class FakeRunning:
-    def __init__(self, scorer, job):
-        self.scorer, self.job = scorer, job
+class FakeStep:
+    def __init__(self, workload, request):
+        self.workload, self.request = workload, request
 
     def ready(self):
         return False
 
-    def result(self):
-        if self.job == "lost":
+    def land(self):
+        if self.request.job == "lost":
             raise RuntimeError("an illegal memory access")
-        self.scorer.note("result", self.job)
-        return self.job
+        self.workload.note("land", self.request.job)
+        settle(self.request.future, self.request.job)
+
+
+def submit(loop, job):
+    loop.submit(request := Request(job))
+    return request.future
 
 
 @pytest.fixture
-def scorer():
-    return FakeScorer()
+def workload():
+    return FakeWorkload()
 
 
 @pytest.fixture
-def loop(scorer):
-    loop = Loop(lambda: scorer)
+def loop(workload):
+    loop = Loop(lambda: workload)
     yield loop
-    scorer.gate.set()
+    workload.gate.set()
     loop.close()
 
 
-def test_it_launches_one_job_ahead_and_finishes_them_all_before_closing(loop, scorer):
-    futures = [loop.submit(job) for job in "abc"]
-    scorer.gate.set()
+def test_it_launches_one_job_ahead_and_finishes_them_all_before_closing(loop, workload):
+    futures = [submit(loop, job) for job in "abc"]
+    workload.gate.set()
     loop.close()
     assert [future.result(0) for future in futures] == ["a", "b", "c"]
-    order = ["start a", "start b", "result a", "start c", "result b", "result c", "close"]
-    assert [" ".join(event) for event in scorer.events] == order
-    assert len(scorer.threads) == 1 and threading.current_thread() not in scorer.threads
+    order = ["launch a", "launch b", "land a", "launch c", "land b", "land c", "close"]
+    assert [" ".join(event) for event in workload.events] == order
+    assert len(workload.threads) == 1 and threading.current_thread() not in workload.threads
 
 
-def test_a_lone_job_does_not_wait_for_another(loop, scorer):
-    scorer.gate.set()
-    assert loop.submit("a").result(WAIT) == "a"
+def test_a_lone_job_does_not_wait_for_another(loop, workload):
+    workload.gate.set()
+    assert submit(loop, "a").result(WAIT) == "a"
 
 
 def test_a_closed_loop_refuses_jobs(loop):
     loop.close()
     assert not loop.running
     with pytest.raises(StillframeError, match="closed"):
-        loop.submit("a")
+        submit(loop, "a")
 
 
-def test_a_refused_job_leaves_its_neighbours_alone(loop, scorer):
-    before, refused, after = (loop.submit(job) for job in ("a", InputError("too long"), "b"))
-    scorer.gate.set()
+def test_a_refused_job_leaves_its_neighbours_alone(loop, workload):
+    before, refused, after = (submit(loop, job) for job in ("a", InputError("too long"), "b"))
+    workload.gate.set()
     assert (before.result(WAIT), after.result(WAIT)) == ("a", "b")
     assert isinstance(refused.exception(WAIT), InputError)
     assert loop.running
 
 
 @pytest.mark.parametrize("fault", ["lost", RuntimeError("an illegal memory access")], ids=["waiting", "launching"])
-def test_a_failed_device_fails_every_waiting_job_and_each_later_one(loop, scorer, fault):
-    futures = [loop.submit(job) for job in (fault, "a", "b", "c")]
-    scorer.gate.set()
+def test_a_failed_device_fails_every_waiting_job_and_each_later_one(loop, workload, fault):
+    futures = [submit(loop, job) for job in (fault, "a", "b", "c")]
+    workload.gate.set()
     for future in futures:
         with pytest.raises(StillframeError, match="device failed: an illegal memory access"):
             future.result(WAIT)
     assert not loop.running
     with pytest.raises(StillframeError, match="new process"):
-        loop.submit("d")
+        submit(loop, "d")
 
 
 def test_a_failure_to_load_reaches_the_caller():

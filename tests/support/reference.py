@@ -8,9 +8,19 @@ import math
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
+from tests.support.clips import decoded
 from tests.support.odd_pictures import saved, scene
+
+_CLIP_PIXELS = {"shortest_edge": 4096, "longest_edge": 25165824}
 
 
 class Transformers:
@@ -30,16 +40,23 @@ class Transformers:
         self.image_options = image_options
 
     def inputs(self, messages):
-        """From OpenAI-style messages, whose picture is a data URL, a file's bytes or a PIL image."""
-        images, turns = [], []
+        """From OpenAI-style messages, whose picture is a data URL, a file's bytes or a PIL image, and clip bytes."""
+        images, clips, turns = [], [], []
         for message in messages:
             content = message["content"]
             parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            images += [_picture(part) for part in parts if part["type"] != "text"]
-            parts = [part if part["type"] == "text" else {"type": "image"} for part in parts]
+            images += [_picture(part) for part in parts if part["type"].startswith("image")]
+            clips += [decoded(part["video"]) for part in parts if part["type"] == "video"]
+            parts = [part if part["type"] == "text" else {"type": part["type"].removesuffix("_url")} for part in parts]
             turns.append({"role": message["role"], "content": parts})
         text = self.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
         options = {"images": images, **self.image_options} if images else {}
+        if clips:
+            # Version 5 keeps the template's start and end around a clip's own, which the model's release did not.
+            text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+            frames, metadata = map(list, zip(*clips, strict=True))
+            options = {"images": images or None, "images_kwargs": dict(self.image_options), "videos": frames}
+            options["videos_kwargs"] = {"video_metadata": metadata, "size": _CLIP_PIXELS}
         return self.processor(text=[text], return_tensors="pt", add_special_tokens=False, **options)
 
     def positions(self, messages):
@@ -58,6 +75,20 @@ class Transformers:
                 inputs[name] = torch.cat([inputs[name], more], 1)
         self.model.model.rope_deltas = None
         return self.model(**inputs, logits_to_keep=len(extra) + 1).logits[0].log_softmax(-1).numpy()
+
+    def generate(self, messages, count, **options):
+        """The greedy ids, past any end of the turn, and each step's log-probabilities before any penalty."""
+        self.model.model.rope_deltas = None
+        unwritable = list(range(len(self.tokenizer), self.model.lm_head.out_features)) or None
+        options = {"eos_token_id": None, "pad_token_id": 0, "suppress_tokens": unwritable, "do_sample": False} | options
+        found = self.model.generate(
+            **self.inputs(messages), max_new_tokens=count, output_logits=True, return_dict_in_generate=True, **options
+        )
+        return found.sequences[0, -len(found.logits) :].tolist(), torch.cat(found.logits).log_softmax(-1).numpy()
+
+    def error(self, messages, reply):
+        """How far a reply's log-probabilities are from those that its own tokens get here."""
+        return reply_error(reply, self.rows(messages, reply_ids(reply)[:-1]))
 
     def logprobs(self, messages):
         return self.rows(messages)[0]
@@ -78,16 +109,41 @@ class Transformers:
         return np.abs([ours - expected[[token.id for token in top]], ours - np.sort(expected)[:-21:-1]]).max()
 
 
+class TextTransformers(Transformers):
+    def __init__(self, checkpoint):
+        self.model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).eval()
+        self.tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+
+    def inputs(self, messages):
+        turns = [m if isinstance(m["content"], str) else m | {"content": m["content"][0]["text"]} for m in messages]
+        text = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        return self.tokenizer([text], return_tensors="pt", add_special_tokens=False, return_token_type_ids=False)
+
+
+def reply_ids(reply):
+    return [token.id for token in reply.tokens]
+
+
+def reply_error(reply, rows):
+    """The largest distance of any log-probability in a reply from these."""
+    steps = zip(reply.tokens, rows, strict=True)
+    return np.abs([t.logprob - row[t.id] for token, row in steps for t in (token, *token.top_logprobs)]).max()
+
+
 def user(*parts):
-    """A conversation of one message, from texts and pictures. None is left out."""
-    typed = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts if p]
-    return [{"role": "user", "content": typed}]
+    """A conversation of one message, from texts, pictures and ready parts. None is left out."""
+    return [{"role": "user", "content": [_part(part) for part in parts if part]}]
 
 
 def frame(width, height, seed=0):
     """A JPEG file, grainy enough to show which filter resized it."""
     grain = np.random.default_rng(seed).integers(-48, 49, (height, width, 1), np.int16)
     return saved((scene(width, height, seed) + grain).clip(0, 255).astype(np.uint8), "JPEG", quality=90)
+
+
+def _part(part):
+    kind = "text" if isinstance(part, str) else "image"
+    return part if isinstance(part, dict) else {"type": kind, kind: part}
 
 
 def _picture(part):

@@ -45,7 +45,10 @@ def test_a_missing_or_damaged_file_is_named(checkpoint, file, content, message):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "llava", "architectures": ["Llava"]}, "Llava is not supported.*Qwen3-VL or a SmolVLM"),
+        (
+            {"model_type": "llava", "architectures": ["Llava"]},
+            "Llava is not supported.*Qwen3-VL or Qwen3, a SmolVLM or a SmolLM2",
+        ),
         ({"model_type": "qwen3_vl_moe"}, "not supported.*dense"),
         ({"quantization_config": {"quant_method": "fp8"}}, r"quantized \(fp8\).*16-bit original"),
         ({"image_token_id": 5}, "tokenizer has no image token"),
@@ -90,7 +93,8 @@ def test_a_vocabulary_and_merges_serve_for_a_tokenizer(checkpoint):
     added = {token.pop("id"): token for token in before["added_tokens"]}
     edit(checkpoint / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer", added_tokens_decoder=added)
     found = describe(checkpoint)
-    assert found.tokenizer["model"]["merges"] == before["model"]["merges"] and found.image_token == "<|image_pad|>"
+    assert found.tokenizer["model"]["merges"] == before["model"]["merges"]
+    assert found.names[found.config["image_token_id"]] == "<|image_pad|>"
 
 
 def test_files_may_begin_with_a_byte_order_mark(checkpoint):
@@ -114,3 +118,17 @@ def test_both_spellings_of_the_rotary_settings_give_one_model(checkpoint):
     published = tables(rope_scaling=rope, rope_theta=777)
     assert torch.equal(tables(rope_parameters=rope | {"rope_theta": 777}), published)
     assert not torch.equal(tables(rope_parameters=rope | {"rope_theta": 778}), published)
+
+
+@pytest.mark.parametrize(
+    ("fields", "sampling"),
+    [
+        ({}, {}),
+        ({"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}, {"repetition_penalty": 1.1}),
+        ({"do_sample": True, "top_p": None}, {"temperature": 1}),
+        ({"do_sample": True, "temperature": 0.6, "min_p": 0.1}, {"temperature": 0.6, "min_p": 0.1}),
+    ],
+)
+def test_a_checkpoint_is_greedy_unless_it_asks_to_sample(checkpoint, fields, sampling):
+    edit(checkpoint / "generation_config.json", **fields)
+    assert describe(checkpoint).sampling == sampling

@@ -7,6 +7,7 @@ from compile.checkpoints.description import describe
 from compile.checkpoints.random import write_description
 from compile.fit.ladder import make_ladder
 from compile.models import build_model
+from compile.settings import Shapes
 from compile.tracing.buckets import choose_buckets
 from tests.support import tiny
 
@@ -18,7 +19,8 @@ def layouts(tmp_path_factory):
     def rule(geometry):
         write_description(geometry, folder := tmp_path_factory.mktemp("description"))
         found = describe(folder)
-        return partial(build_model(found.config, found.processor, "float32").layout, found.image_token)
+        model = build_model(found.config, found.processor, "float32")
+        return lambda images, pixels: model.layout(found.names, Shapes(tuple(images), pixels))
 
     return {"qwen": rule(tiny.QWEN), "smolvlm": rule(tiny.SMOLVLM)}
 
@@ -29,7 +31,7 @@ def layouts(tmp_path_factory):
 def test_one_build_has_an_exact_vision_graph_for_every_rung(layouts, family, camera, cap):
     rungs = make_ladder(partial(layouts[family], [camera]), camera, cap)
     images = [rung.declared for rung in rungs]
-    exact = choose_buckets(layouts[family](images, cap), images, 64).vision
+    exact = choose_buckets(layouts[family](images, cap), Shapes(tuple(images), cap, 64), "cuda").vision
     for rung in rungs:
         pixels = math.prod(map(int, rung.budget.split("x"))) if rung.budget else cap
         tiles = layouts[family]([camera], pixels).tile_tokens(*camera)

@@ -23,8 +23,8 @@ def model():
         return nn.Sequential(Layer(), Layer())
 
 
-def record(recorder, forward, size, fixed=False):
-    return recorder.record("any", size, lambda: {"y": forward(recorder.input("x", "float32", size, 4))}, fixed)
+def record(recorder, forward, size, variant=""):
+    return recorder.record("any", size, lambda: {"y": forward(recorder.input("x", "float32", size, 4))}, variant)
 
 
 def test_a_program_lists_each_call_with_the_weights_that_it_reads(model):
@@ -52,10 +52,10 @@ def test_reading_a_shape_between_blocks_is_allowed(model):
     assert len(record(Recorder(model), lambda x: model(x) if x.shape[0] > 4 else model[0](x), 8).calls) == 2
 
 
-def test_lengths_share_a_block_unless_the_program_is_fixed(model):
+def test_lengths_share_a_block_unless_the_program_is_a_variant(model):
     recorder = Recorder(model)
-    for size, fixed in [(32, False), (8, False), (16, True)]:
-        record(recorder, model, size, fixed)
+    for size, variant in [(32, ""), (8, ""), (16, "at_16")]:
+        record(recorder, model, size, variant)
     assert {name: found.varying() for name, found in recorder.blocks.items()} == {
         "layer": [[0], []],
         "layer_at_16": [[], []],

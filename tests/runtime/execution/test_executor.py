@@ -1,62 +1,19 @@
 import contextlib
-import functools
-from collections import deque
 
 import numpy as np
 import pytest
 
+from compile.verify.running import score
 from runtime.errors import StillframeError
 from runtime.execution.executor import Executor
 from runtime.execution.torch_device import TorchDevice
 from runtime.inputs.messages import parse_messages
 from runtime.inputs.prompts import Prompter
 from runtime.package.folder import Package
-from runtime.scoring.job import Job, Query
+from runtime.scoring.job import Job, Query, Task
 from runtime.scoring.scorer import Scorer
+from tests.support.late_device import LateDevice
 from tests.support.reference import frame, user
-
-
-class LateDevice(TorchDevice):
-    """Does its work as late as a GPU may: only when the host waits for it."""
-
-    def __init__(self):
-        super().__init__("cpu")
-        self.pending = deque()
-
-    def later(self, work, *arguments):
-        self.pending.append(functools.partial(work, *arguments))
-
-    def upload(self, *arguments):
-        self.later(super().upload, *arguments)
-
-    def download(self, *arguments):
-        self.later(super().download, *arguments)
-
-    def copy(self, *arguments):
-        self.later(super().copy, *arguments)
-
-    def capture(self, programs, storage):
-        return [functools.partial(self.later, replay) for replay in super().capture(programs, storage)]
-
-    def mark(self):
-        return LateMark(self)
-
-
-class LateMark:
-    def __init__(self, device):
-        self.device, self.passed = device, False
-        device.later(setattr, self, "passed", True)
-
-    def reached(self):
-        return self.passed
-
-    def wait(self):
-        while not self.passed:
-            self.device.pending.popleft()()
-
-    def since(self, earlier):
-        assert earlier.passed and self.passed
-        return 0.0
 
 
 def test_jobs_in_flight_together_keep_their_own_inputs_and_outputs(qwen_package, qwen_reference):
@@ -66,10 +23,14 @@ def test_jobs_in_flight_together_keep_their_own_inputs_and_outputs(qwen_package,
     conversations = [user(str(n // 3) * 40, frame(*size, n), f"Is it {n}?") for n, size in enumerate(sizes)]
     with contextlib.closing(Scorer(Executor(package, LateDevice()))) as scorer:
         built = [prompter.build([parse_messages(messages)]) for messages in conversations]
-        flying = [scorer.start(Job(picture, [Query(prompt)])) for picture, (prompt,) in built]
+        tasks = [Task(Job(picture, [Query(prompt)])) for picture, (prompt,) in built]
+        for task in tasks:
+            scorer.add(task)
+        flying = list(iter(scorer.launch, None))
         assert not flying[-1].ready()
-        for running, messages in zip(flying, conversations, strict=True):
-            np.testing.assert_allclose(running.result().rows[0], qwen_reference.logprobs(messages), atol=1e-4)
+        for step, task, messages in zip(flying, tasks, conversations, strict=True):
+            step.land()
+            np.testing.assert_allclose(task.future.result(0).rows[0], qwen_reference.logprobs(messages), atol=1e-4)
 
 
 def test_requests_allocate_nothing_once_each_kind_has_run(qwen_package, monkeypatch):
@@ -80,7 +41,7 @@ def test_requests_allocate_nothing_once_each_kind_has_run(qwen_package, monkeypa
         for size in [(512, 320), (256 + 32 * seed, 256)] * 2:
             messages = user(str(seed) * (40 + 30 * seed), frame(*size, seed))
             picture, (prompt,) = prompter.build([parse_messages(messages)])
-            scorer.start(Job(picture, [Query(prompt)])).result()
+            score(scorer, Job(picture, [Query(prompt)]))
 
     with contextlib.closing(Scorer(Executor(package, device))) as scorer:
         for seed in range(2):

@@ -3,6 +3,7 @@ import contextlib
 import numpy as np
 import pytest
 
+from compile.verify import running
 from runtime.errors import InputError
 from runtime.execution.executor import Executor
 from runtime.inputs.messages import parse_messages
@@ -21,7 +22,7 @@ def score(qwen_package):
     package = Package.open(qwen_package)
     picture, (prompt,) = Prompter(package).build([parse_messages(MESSAGES)])
     with contextlib.closing(Scorer(Executor(package))) as scorer:
-        yield lambda *asked: scorer.start(Job(picture, [Query(prompt, *pair) for pair in asked])).result()
+        yield lambda *asked: running.score(scorer, Job(picture, [Query(prompt, *pair) for pair in asked]))
 
 
 def test_whole_rows_and_picked_tokens_come_back_in_the_order_asked(score, qwen_reference):

@@ -1,0 +1,49 @@
+"""A CPU that keeps the host ahead of it, as a GPU does."""
+
+import functools
+from collections import deque
+
+from runtime.execution.torch_device import TorchDevice
+
+
+class LateDevice(TorchDevice):
+    """Does its work as late as a GPU may: only when the host waits for it."""
+
+    def __init__(self):
+        super().__init__("cpu")
+        self.pending = deque()
+
+    def later(self, work, *arguments):
+        self.pending.append(functools.partial(work, *arguments))
+
+    def upload(self, *arguments):
+        self.later(super().upload, *arguments)
+
+    def download(self, *arguments):
+        self.later(super().download, *arguments)
+
+    def copy(self, *arguments):
+        self.later(super().copy, *arguments)
+
+    def capture(self, programs, storage):
+        return [functools.partial(self.later, replay) for replay in super().capture(programs, storage)]
+
+    def mark(self):
+        return LateMark(self)
+
+
+class LateMark:
+    def __init__(self, device):
+        self.device, self.passed = device, False
+        device.later(setattr, self, "passed", True)
+
+    def reached(self):
+        return self.passed
+
+    def wait(self):
+        while not self.passed:
+            self.device.pending.popleft()()
+
+    def since(self, earlier):
+        assert earlier.passed and self.passed
+        return 0.0
