@@ -62,6 +62,14 @@ def report(built: Built) -> str:
     ]
     for stage, backend in built.backends.items():
         lines += [f"  {stage:<10}{backend}", *(f"{'':12}{reason}" for reason in built.reasons[stage])]
+    if manifest.packed:
+        rounds = f"; their kernels may round activations to {manifest.activations}" * bool(manifest.activations)
+        lines.append(f"  packed    {' and '.join(manifest.packed)} weights{rounds}")
+    if cost := verdict.cost:
+        lines.append(
+            f"  cost      KL divergence {cost.kl_divergence:.2g} from the original, and the same likeliest token at "
+            f"{cost.top1_agreement:.1%} of {cost.tokens} positions"
+        )
     lines.append(f"  verified  passed: {verdict.summary}")
     if verdict.frames:
         lines.append(

@@ -47,6 +47,8 @@ class Assembler:
             programs=plan.programs,
             weights=tuple(name for name in names if name.startswith(WEIGHTS)),
             files=self._files,
+            packed=tuple(sorted({scheme.title for scheme in plan.schemes})),
+            activations=plan.activations,
         )
         write_manifest(folder, manifest)
         return manifest

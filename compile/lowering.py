@@ -56,7 +56,9 @@ def seconds(plan: Plan, backend: str, name: str, file: str) -> float:
 
 def bindings(plan: Plan, backend: str) -> dict[str, str]:
     """The versions and hardware that a backend's kernels are bound to."""
-    return loaders.find(backend).binding(plan.device)
+    bound = loaders.find(backend).binding(plan.device)
+    # Eager kernels run anywhere, unless the weights are laid out for this CPU's Int4 kernel.
+    return {} if backend == "eager" and not any(s.activations == "bfloat16" for s in plan.schemes) else bound
 
 
 def _random(spec: Spec, device: str) -> Tensor:

@@ -50,7 +50,7 @@ def build(settings: Settings, progress: Progress) -> Built:
                     Assembler(plan).write({}, {})
                     children.run(pool, steps.rehearse, plan, frames)
             if not settings.random:
-                fetch_weights(settings.model.source, 2 * plan.parameters)
+                fetch_weights(settings.model.source, plan.download)
             with progress.step("Packing the weights"):
                 plan = children.run(pool, steps.pack, plan)
                 assembler = Assembler(plan)

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from compile.formats.scheme import Packing, Scheme
 from compile.settings import Settings
 from compile.tracing.buckets import Buckets
 from runtime.package.manifest import Model, Program
@@ -34,13 +35,24 @@ class Plan(Struct, frozen=True):
     buckets: Buckets
     programs: tuple[Program, ...]
     stages: dict[str, Stage]
-    parameters: int
+    download: int
+    """About the bytes of the checkpoint's weights."""
     jobs: int
+    packing: Packing = {}
 
     @property
     def wider_dtype(self) -> str | None:
         """The next type to try when this one's range or precision falls short."""
         return {"float16": "bfloat16", "bfloat16": "float32"}.get(self.dtype)
+
+    @property
+    def schemes(self) -> set[Scheme]:
+        return {scheme for schemes in self.packing.values() for scheme in schemes if scheme}
+
+    @property
+    def activations(self) -> str:
+        """The type below the package's own that some kernels round their inputs to, if any."""
+        return max({scheme.activations for scheme in self.schemes} - {self.dtype}, default="")
 
     def stage_of(self, block: str) -> str:
         return next(name for name, stage in self.stages.items() if block in stage.blocks)

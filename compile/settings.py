@@ -31,8 +31,11 @@ VALUES = {
     "model.weights": ("pretrained", "random"),
     "device": ("auto", "cuda", "cpu"),
     "dtype": ("auto", "float16", "bfloat16", "float32"),
+    "quantize": ("none", "int8", "int4"),
 }
 MIN_PIXELS, MAX_PIXELS = 64 * 64, 4096 * 4096
+# Any other value of these keys is part of the default output's name.
+_USUAL = ("none", "score", "pretrained")
 _CHOICE = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]*?))\s*,""")
 
 
@@ -78,6 +81,7 @@ class Settings(Section, frozen=True):
     language: Stage
     device: str
     dtype: str
+    quantize: str
     shapes: Shapes
     output: str
     jobs: Annotated[int, Meta(ge=1)] | None
@@ -215,7 +219,7 @@ def _complete(fields: dict[str, Any], given: dict[str, str]) -> None:
         folder = Path(str(model["source"])).expanduser()
         model.update(geometry=None, source=str(folder.absolute()) if folder.exists() else model["source"])
         name = source_name(str(model["source"])).lower()
-    marks = [mark for mark in (fields["workload"], model["weights"]) if mark not in ("score", "pretrained")]
+    marks = [mark for mark in (fields["quantize"], fields["workload"], model["weights"]) if mark not in _USUAL]
     fields["output"] = fields["output"] or "-".join([f"artifacts/{name}", *marks])
 
 

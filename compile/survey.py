@@ -8,11 +8,15 @@ from compile import backends, hardware
 from compile.checkpoints import random
 from compile.checkpoints.description import describe, read_config
 from compile.checkpoints.source import still_to_fetch
+from compile.formats.packed import Packed
+from compile.formats.packing import apply_packing, choose_packing, recognise
+from compile.formats.scheme import Packing
 from compile.models import build_model
+from compile.models.family import Family
 from compile.plan import Plan, Stage
 from compile.settings import Settings, source_name
 from compile.tracing.blocks import Block
-from compile.tracing.buckets import choose_buckets
+from compile.tracing.buckets import Buckets, choose_buckets
 from compile.tracing.programs import record_programs
 from runtime.errors import StillframeError
 from runtime.execution.executor import working_bytes
@@ -29,21 +33,23 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
     """Also starts the package with its tokenizer and template. There is no `source` for a preset's random weights."""
     device = hardware.choose_device(settings.device)
     dtype = hardware.choose_dtype(settings.dtype, device)
-    usable = {stage: _usable(settings, stage, device) for stage in _PREFIXES}
     checkpoint = source if source and not settings.random else work / "checkpoint"
+    config = read_config(source) if source else settings.model.geometry or {}
+    recognise(config)  # Before transformers, which would ask for the scheme's library.
     if settings.random:
-        random.write_description(read_config(source) if source else settings.model.geometry or {}, checkpoint)
+        random.write_description(config, checkpoint)
     shapes = settings.shapes
     found = describe(checkpoint, video=bool(shapes.context))
 
     model = build_model(found.config, found.processor, dtype)
     layout = model.layout(found.names, shapes)
     _check_shapes(settings, found.config, layout)
-    buckets = choose_buckets(layout, shapes, device)
-    programs, blocks = record_programs(model, buckets, _fixes_text(usable["language"][0]))
-    size, count = sum(p.nbytes for p in model.parameters()), sum(p.numel() for p in model.parameters())
+    buckets, packing = choose_buckets(layout, shapes, device), choose_packing(model, found.config, settings, device)
+    download = _download_bytes(model, packing)
+    programs, stages = outline(settings, apply_packing(model, packing), buckets, device)
+    size = sum(parameter.nbytes for parameter in model.parameters())
     hardware.check_memory(device, size + working_bytes(programs))
-    hardware.check_disk(work, size + _KERNEL_BYTES + _checkpoint_bytes(settings, checkpoint, work, 2 * count))
+    hardware.check_disk(work, size + _KERNEL_BYTES + _checkpoint_bytes(settings, checkpoint, work, download))
 
     package = work / "package"
     package.mkdir()
@@ -67,21 +73,45 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
         hardware=hardware.device_name(device),
         dtype=dtype,
         buckets=buckets,
-        programs=tuple(programs),
-        stages={
-            stage: _stage(own, *usable[stage], timed=stage == "vision" or not shapes.context)
-            for stage, prefix in _PREFIXES.items()
-            if (own := [block for name, block in blocks.items() if name.startswith(prefix)])
-        },
-        parameters=count,
+        programs=programs,
+        stages=stages,
+        download=download,
         jobs=settings.jobs or hardware.count_jobs(device),
+        packing=packing,
     )
 
 
+def outline(
+    settings: Settings, model: Family, buckets: Buckets, device: str
+) -> tuple[tuple[Program, ...], dict[str, Stage]]:
+    """A model's programs, and its stages with the backends that each may use."""
+    packed = any(isinstance(module, Packed) for module in model.modules())
+    usable = {stage: _usable(settings, stage, device, packed) for stage in _PREFIXES}
+    programs, blocks = record_programs(model, buckets, _fixes_text(usable["language"][0]))
+    stages = {
+        stage: _stage(own, *usable[stage], timed=stage == "vision" or not (buckets.context or packed))
+        for stage, prefix in _PREFIXES.items()
+        if (own := [block for name, block in blocks.items() if name.startswith(prefix)])
+    }
+    return tuple(programs), stages
+
+
+def packed_model(plan: Plan) -> Family:
+    return apply_packing(build_model(plan.config, plan.processor, plan.dtype), plan.packing)
+
+
 def trace(plan: Plan) -> tuple[list[Program], dict[str, Block]]:
-    """Records the plan's programs and blocks again: in another process, or after its config was corrected."""
-    model = build_model(plan.config, plan.processor, plan.dtype)
-    return record_programs(model, plan.buckets, _fixes_text(plan.stages["language"].backends))
+    """Records the plan's programs and blocks again, in another process."""
+    return record_programs(packed_model(plan), plan.buckets, _fixes_text(plan.stages["language"].backends))
+
+
+def _download_bytes(model: Family, packing: Packing) -> int:
+    """About what the checkpoint's weights take."""
+    size = 2 * sum(parameter.numel() for parameter in model.parameters())
+    for path, (scheme, *_) in packing.items():
+        if scheme and scheme.source != "rounding":
+            size -= model.text.get_parameter(f"{path}.weight").numel() * (16 - scheme.bits) // 8
+    return size
 
 
 def _fixes_text(language_backends: tuple[str, ...]) -> bool:
@@ -111,12 +141,15 @@ def _check_shapes(settings: Settings, config: dict[str, Any], layout: Layout) ->
         raise StillframeError("The model reads text alone, so it cannot be asked about frames. Leave that key out.")
 
 
-def _usable(settings: Settings, stage: str, device: str) -> tuple[tuple[str, ...], dict[str, str]]:
+def _usable(settings: Settings, stage: str, device: str, packed: bool) -> tuple[tuple[str, ...], dict[str, str]]:
     wanted, key = settings.backends[stage], settings.backend_key(stage)
 
     def unfit(name: str) -> str | None:
-        generation = stage == "language" and settings.shapes.context
-        return "it has no paged attention" if generation and not backends.find(name).GENERATES else None
+        if stage == "language" and settings.shapes.context and not backends.find(name).GENERATES:
+            return "it has no paged attention"
+        return (
+            "it reads no packed weights" if stage == "language" and packed and not backends.find(name).UNPACKS else None
+        )
 
     # `backend=tensorrt` means wherever it can be used.
     if wanted != "auto" and not (key == "backend" and unfit(wanted)):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 
-def seconds_per_call(run: Callable[[], object], device: str, duration: float = 0.1) -> float:
+def seconds_per_call(run: Callable[[], object], device: str, duration: float = 0.1, calls: int = 4) -> float:
     """The best of many runs, as other work and a cold clock only ever add time. On a GPU, from a CUDA graph."""
     run()
     times: list[float] = []
@@ -18,7 +18,6 @@ def seconds_per_call(run: Callable[[], object], device: str, duration: float = 0
             times.append(time.perf_counter() - start)
         return min(times)
 
-    calls = 4
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(calls):

@@ -11,6 +11,7 @@ language:
   backend: null # the language stage's own backend
 device: auto # auto, cuda or cpu
 dtype: auto # auto, float16, bfloat16 or float32
+quantize: none # none, int8 or int4: rounds the text model's weights, or a quantized checkpoint's head
 shapes:
   images: [1280x720] # camera sizes that get exact graphs; any other size works too
   max_pixels: null # the pixel budget, such as 589824 or 1024x576; by default the largest size's

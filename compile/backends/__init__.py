@@ -19,6 +19,8 @@ class Backend(Protocol):
     """Of a kernel's file."""
     GENERATES: bool
     """Whether it lowers the language stage of generation, with its paged attention and its sampler."""
+    UNPACKS: bool
+    """Whether it lowers blocks whose weights are packed."""
 
     def obstacle(self, device: str) -> str | None:
         """Why it cannot be used here and how to mend that, or None if it can."""

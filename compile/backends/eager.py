@@ -11,7 +11,7 @@ from compile.models.operators import Operators
 from compile.tracing.blocks import Block
 
 SUFFIX = ".json"
-GENERATES = True
+GENERATES = UNPACKS = True
 
 
 def obstacle(device: str) -> str | None:
@@ -19,7 +19,7 @@ def obstacle(device: str) -> str | None:
 
 
 def lower(block: Block, device: str, path: Path) -> str:
-    graph = block.export(Operators(), device).graph
+    graph = block.export(Operators(block.rows), device).graph
     (outputs,) = graph.output_node().args
     needed: set[fx.Node] = set(graph.output_node().all_input_nodes)
     steps = []

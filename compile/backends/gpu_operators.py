@@ -1,4 +1,4 @@
-"""Inductor's operators on a GPU: GELU inside the matrix product, and whichever attention kernel is fastest here."""
+"""Inductor's operators on a GPU: GELU inside the matrix product, the sampler, and the fastest attention kernel."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from compile.backends.gpu_generation import GenerationOperators
+from compile.backends.gpu_linears import LinearOperators
 from compile.backends.kernels.flash import flash
-from compile.models.operators import Operators, Tree, batched, unbatched
+from compile.backends.kernels.paged import paged
+from compile.backends.kernels.sampler import sample
+from compile.models.operators import Draw, Operators, Step, Tree, Turn, batched, unbatched
 from compile.timing import seconds_per_call
 from compile.tracing.blocks import Attention, Block
 
@@ -22,9 +24,10 @@ TILINGS = [(128, 64, 8, 3), (128, 64, 4, 3), (64, 64, 4, 3), (64, 32, 4, 2)]
 LIBRARY_MARGIN = 1.1
 
 
-class GpuOperators(Operators):
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+class GpuOperators(LinearOperators):
+    def __init__(self, block: Block, kernel: Kernel) -> None:
+        super().__init__(block)
+        self.kernel, self._multiprocessors = kernel, torch.cuda.get_device_properties(0).multi_processor_count
 
     def gelu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         # On a GPU this is cuBLASLt's epilogue, which is the tanh form.
@@ -36,6 +39,20 @@ class GpuOperators(Operators):
     def attend_text(self, q: Tensor, k: Tensor, v: Tensor, tree: Tree | None) -> Tensor:
         mask = [] if tree is None else [tree.prefix_length, tree.end, tree.prefix_keys, tree.prefix_values]
         return self.kernel(q, k, v, mask, True)
+
+    def attend_paged(self, qkv: Tensor, turn: Turn, cache: Tensor, step: Step, decode: bool) -> Tensor:
+        wide = qkv.dtype == torch.float32
+        if decode:  # Enough parts to give every multiprocessor a few.
+            parts = 1 << (4 * self._multiprocessors // (cache.shape[2] * self.rows(qkv)) | 2).bit_length() - 1
+            parts, tiling = min(parts, 16), [16, 32, 4, 2] if wide else [16, 64, 4, 3]
+        else:
+            parts, tiling = 0, [32, 32, 4, 2] if wide else [64, 64, 4, 3]
+        out: Tensor = paged(qkv, *turn, cache, *step, parts, tiling)
+        return out
+
+    def draw(self, logits: Tensor, sequences: Tensor, draw: Draw) -> Tensor:
+        drawn: Tensor = sample(logits, sequences, *draw)
+        return drawn
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, mask: list[Tensor], causal: bool) -> Tensor:
@@ -63,7 +80,8 @@ def tuned_operators(block: Block) -> tuple[Operators, str]:
     """The operators for a block, and which attention kernel won."""
     shape = block.attention(block.typical())
     if shape is None:
-        return GenerationOperators(block.rows, torch.cuda.get_device_properties(0).multi_processor_count), ""
+        ops = GpuOperators(block, _flash_attention)
+        return ops, ops.remark
     dtype = getattr(torch, block.typical()[0].dtype)
     heads = [shape.heads, shape.kv_heads, shape.kv_heads]
     q, k, v = torch.randn(shape.tokens, sum(heads), shape.head_dim, dtype=dtype, device="cuda").split(heads, 1)
@@ -81,4 +99,4 @@ def tuned_operators(block: Block) -> tuple[Operators, str]:
         raise RuntimeError(f"no attention kernel runs on this GPU for {shape}")
     ranked = sorted(times, key=lambda name: times[name] * (1 if name.startswith("Triton") else LIBRARY_MARGIN))
     remark = "attention: " + "; ".join(f"{name} {times[name] * 1e6:.0f} µs" for name in ranked)
-    return GpuOperators(kernels[ranked[0]]), remark
+    return GpuOperators(block, kernels[ranked[0]]), remark

@@ -9,22 +9,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from compile.formats.cpu_int4 import CpuInt4
+from compile.formats.packed import Packed
+from compile.models.matrix import Dense, Matrix
 from compile.models.operators import Operators
 from compile.tracing.blocks import Block
 
 SUFFIX = ".pt2"
-GENERATES = True
+GENERATES = UNPACKS = True
 
 
 class CpuOperators(Operators):
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
-
-    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self._rows > 1:
-            return super().multiply(x, weight)
-        # As a sum it becomes one loop that reads the weight at the memory's pace, which the libraries' kernels do not.
-        return (x.float() * weight.float()).sum(1)[None].to(x.dtype)
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if self.rows(x) > 1 or isinstance(matrix, CpuInt4) or not isinstance(matrix, (Dense, Packed)):
+            return super().multiply(x, matrix)
+        # As a sum it becomes one loop that reads the stored weight at the memory's pace. The libraries' kernels do not.
+        weight = matrix.weight.float() if isinstance(matrix, Dense) else matrix.expand(slice(0, matrix.outputs))
+        return (x.float() * weight).sum(1)[None].to(x.dtype)
 
     def gelu(self, x: Tensor, approximate: str) -> Tensor:
         if approximate != "tanh":

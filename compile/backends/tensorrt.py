@@ -12,7 +12,7 @@ import torch
 from compile.tracing.blocks import Block
 
 SUFFIX = ".zip"
-GENERATES = False
+GENERATES = UNPACKS = False
 
 
 def obstacle(device: str) -> str | None:

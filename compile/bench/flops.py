@@ -13,7 +13,13 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def weight_shapes(package: Package) -> Shapes:
-    return {tensor.name: tensor.spec.shape for tensors in list_weights(package).values() for tensor in tensors}
+    """A packed matrix counts as the plain one that it stands for."""
+    shapes = {tensor.name: tensor.spec.shape for tensors in list_weights(package).values() for tensor in tensors}
+    per_byte = 2 if "GPTQ Int4" in package.manifest.packed or package.manifest.packed == ("Int4",) else 1
+    for name in [name for name in shapes if name.endswith(".codes")]:
+        outputs, stored = shapes.pop(name)
+        shapes[name.replace(".inner", "").replace(".codes", ".weight")] = (outputs, stored * per_byte)
+    return shapes
 
 
 def count_flops(shapes: Shapes, layout: Layout, size: tuple[int, int], text_tokens: int) -> int:
@@ -25,7 +31,7 @@ def count_flops(shapes: Shapes, layout: Layout, size: tuple[int, int], text_toke
     frames = 2 if isinstance(layout, Qwen3VLLayout) else 1
     products = 0
     for name, shape in shapes.items():
-        if len(shape) != 2 or not name.endswith(".weight"):
+        if len(shape) != 2 or not name.endswith(".weight") or name.startswith(("text.embedding", "text.head")):
             continue
         if name.startswith("text.layer."):
             rows, pairs = tokens, tokens**2 // 2

@@ -13,6 +13,7 @@ from runtime.errors import StillframeError
 from runtime.inputs.template import Template
 
 _REMEDY = "Download it again, or copy it from the model that this one was tuned from."
+_PACKED = {"quantization_config"}
 _QUESTION = "What is this?"
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -54,11 +55,18 @@ def read_config(folder: Path) -> dict[str, Any]:
         )
     config = read_json(folder / "config.json")
     family_of(config)
+    if "quantization_config" not in config and (beside := read_json(folder / "quantize_config.json")):
+        config["quantization_config"] = {"quant_method": "gptq"} | beside  # As AutoGPTQ saves it.
     text = config.get("text_config", config)
     if isinstance(text, dict) and (rope := text.pop("rope_parameters", None)):
         # As transformers 4 writes it, which 5 reads too. 4 would take a default for what 5 writes.
         text |= {"rope_theta": rope.pop("rope_theta", text.get("rope_theta")), "rope_scaling": rope}
     return config
+
+
+def plain(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of the same model with plain weights."""
+    return {key: value for key, value in config.items() if key not in _PACKED}
 
 
 def describe(folder: Path, video: bool = False) -> Description:
@@ -67,7 +75,7 @@ def describe(folder: Path, video: bool = False) -> Description:
 
     fields = read_config(folder)
     try:
-        config = AutoConfig.for_model(**fields).to_dict()
+        config = AutoConfig.for_model(**plain(fields)).to_dict() | {key: fields[key] for key in fields.keys() & _PACKED}
     except Exception as error:  # transformers validates with errors of many kinds.
         raise StillframeError(f"transformers refuses {folder / 'config.json'}: {error}. {_REMEDY}") from None
     sees = issubclass(family_of(fields), VisionFamily)

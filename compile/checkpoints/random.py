@@ -12,7 +12,9 @@ import tokenizers
 import torch
 from torch import Tensor
 
+from compile.checkpoints.description import plain, read_config
 from compile.checkpoints.tensors import INDEX, write_shards
+from compile.formats.packing import FORMATS, recognise
 from compile.models import family_of
 
 _END, _START, _PAD = "<|im_end|>", "<|im_start|>", "<|endoftext|>"
@@ -62,15 +64,20 @@ def write_weights(folder: Path, seed: int = 0) -> None:
     """Draws every parameter of transformers' own model for the config in `folder`."""
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(folder)
+    fields = read_config(folder)
+    config, scheme = transformers.AutoConfig.for_model(**plain(fields)), recognise(fields)
+    family = family_of(fields)
     with torch.device("meta"):
-        model = getattr(transformers, family_of(config.to_dict()).AUTO_CLASS).from_config(config)
+        model = getattr(transformers, family.AUTO_CLASS).from_config(config)
     generator = torch.Generator().manual_seed(seed)
 
     def draw() -> Iterator[tuple[str, Tensor]]:
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            if name != "lm_head.weight" or not config.tie_word_embeddings:
-                mean, deviation = _scale(name, parameter.shape)
+            mean, deviation = _scale(name, parameter.shape)
+            if scheme and name.startswith(family.TEXT_ROOT) and name.endswith("_proj.weight"):
+                parts = FORMATS[scheme.source].stand_in(parameter.shape, scheme, deviation, generator)
+                yield from ((name.removesuffix("weight") + part, tensor) for part, tensor in parts.items())
+            elif name != "lm_head.weight" or not config.tie_word_embeddings:
                 yield name, torch.empty(parameter.shape).normal_(mean, deviation, generator=generator).bfloat16()
 
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": write_shards(draw(), folder)}))

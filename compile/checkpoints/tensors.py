@@ -1,16 +1,16 @@
 """Reads and writes weights as safetensors shards, one tensor at a time."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from compile.checkpoints.description import read_json
 from runtime.errors import StillframeError
+from runtime.package.manifest import Spec
 from runtime.package.safetensors import read_header
 
 INDEX = "model.safetensors.index.json"
@@ -20,10 +20,13 @@ SHARD_BYTES = 512 << 20
 class Tensors:
     """A checkpoint's weights. Every shard is checked when this is made, and none is read until it is asked for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shards: Sequence[str] = ()) -> None:
         self._folder = folder
         self._files: dict[str, Path] = {}
-        names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+        self._specs: dict[str, Spec] = {}
+        names = shards or sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+        if not names and len(only := sorted(folder.glob("gptq_model*.safetensors"))) == 1:  # AutoGPTQ's name for it.
+            names = [only[0].name]
         if (folder / "model.safetensors").exists():  # As in transformers: an index beside it is an earlier save's.
             names = ["model.safetensors"]
         if not names:
@@ -35,7 +38,8 @@ class Tensors:
             if not path.is_file():
                 raise StillframeError(f"The shard {path} is missing. Download the checkpoint again.")
             try:
-                self._files |= {tensor.name: path for tensor in read_header(path)}
+                for tensor in read_header(path):
+                    self._files[tensor.name], self._specs[tensor.name] = path, tensor.spec
             except ValueError as error:
                 raise StillframeError(
                     f"The shard {path} is damaged: {error}. Download it again (in a git clone, run git lfs pull)."
@@ -49,17 +53,30 @@ class Tensors:
         files = {name: str(path.absolute()) for name, path in self._files.items()}
         (folder / INDEX).write_text(json.dumps({"weight_map": files}))
 
-    def read(self, name: str) -> Tensor:
-        if name not in self._files:
+    def spec(self, name: str) -> Spec:
+        if name not in self._specs:
             raise StillframeError(
                 f"The checkpoint in {self._folder} has no tensor {name}, which its config.json calls for. "
                 "Download it again, or save the whole model with save_pretrained."
             )
+        return self._specs[name]
+
+    def raw(self, name: str) -> Tensor:
+        self.spec(name)
         with safe_open(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)
-        if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            raise StillframeError(f"{name} is quantized, as {tensor.dtype}. Set model.source to the 16-bit original.")
         return tensor
+
+    def read(self, name: str) -> Tensor:
+        """One that holds plain numbers."""
+        if name not in self and f"{name.removesuffix('weight')}qweight" in self:
+            kind = "qweight"
+        elif (kind := self.spec(name).dtype) in ("float16", "bfloat16", "float32"):
+            return self.raw(name)
+        raise StillframeError(
+            f"{name} is quantized, as {kind}. That is supported for a text model's matrices alone, and where "
+            "config.json has a quantization_config. Set model.source to the 16-bit original."
+        )
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> dict[str, str]:

@@ -26,11 +26,6 @@ def family_of(config: dict[str, Any]) -> type[Family]:
             f"The architecture {name} is not supported. "
             "Set model.source to a dense Qwen3-VL or Qwen3, a SmolVLM or a SmolLM2 checkpoint."
         )
-    if quantization := config.get("quantization_config"):
-        raise StillframeError(
-            f"The checkpoint is quantized ({quantization.get('quant_method')}), which is not supported. "
-            "Set model.source to its 16-bit original."
-        )
     return FAMILIES[config["model_type"]]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from compile.models.matrix import Matrix
 from runtime.backends.operators import register
 
 
@@ -81,6 +82,13 @@ def count(rows: Tensor) -> Tensor:
 class Operators:
     """Queries are [T, heads, D], and keys and values [T, KV heads, D]. Attention returns the shape of its queries."""
 
+    def __init__(self, most_rows: int = 0) -> None:
+        self._most_rows = most_rows
+
+    def rows(self, x: Tensor) -> int:
+        """How many rows to choose a kernel for: where the length is symbolic, the block's most."""
+        return x.shape[0] if isinstance(x.shape[0], int) else self._most_rows
+
     def select(self, condition: Tensor, x: Tensor, other: Tensor | int) -> Tensor:
         return torch.where(condition, x, other)
 
@@ -88,17 +96,17 @@ class Operators:
         return functional.linear(x, weight, bias)
 
     def project(
-        self, x: Tensor, weight: Tensor, norm: Norm | None = None, gated: bool = False, residual: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, norm: Norm | None = None, gated: bool = False, residual: Tensor | None = None
     ) -> Tensor:
         """A text model's linear layer, with the norm before it and the SiLU gate or the residual after it."""
-        y = self.multiply(x if norm is None else rms_norm(x, *norm).to(x.dtype), weight)
+        y = self.multiply(x if norm is None else rms_norm(x, *norm).to(x.dtype), matrix)
         if gated:
             half = y.shape[1] // 2
             y = functional.silu(y[:, :half]) * y[:, half:]
         return y if residual is None else residual + y
 
-    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
-        return functional.linear(x, weight)
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return matrix.multiply(x, self)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from compile.models.layers import Part, RMSNorm, Rotary, frequencies
+from compile.models.matrix import Dense, Matrix
 from compile.models.operators import Draw, Step, Tree, Turn
 from compile.tracing.recorder import block
 from runtime.errors import StillframeError
@@ -27,11 +27,12 @@ class TextLayer(Part):
         self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         self.head_dim = config.get("head_dim") or width // self.heads
         self.norm1, self.norm2 = RMSNorm(width, self.eps), RMSNorm(width, self.eps)
-        self.qkv = nn.Linear(width, (self.heads + 2 * self.kv_heads) * self.head_dim, bias=False)
+        self.qkv: Matrix = Dense(width, *(n * self.head_dim for n in (self.heads, self.kv_heads, self.kv_heads)))
         # A row for each query head and key head, so that one kernel norms and rotates them all.
         self.qk_norm = nn.Parameter(torch.empty(self.heads + self.kv_heads, self.head_dim)) if qk_norm else None
-        self.proj = nn.Linear(self.heads * self.head_dim, width, bias=False)
-        self.gate_up, self.down = nn.Linear(width, 2 * mlp, bias=False), nn.Linear(mlp, width, bias=False)
+        self.proj: Matrix = Dense(self.heads * self.head_dim, width)
+        self.gate_up: Matrix = Dense(width, mlp, mlp)
+        self.down: Matrix = Dense(mlp, width)
 
     @block("text_layer", main=True)
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree | None) -> Tensor:
@@ -39,7 +40,7 @@ class TextLayer(Part):
 
     @block("text_prefill")
     def prefill(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step, decode: bool = False) -> Tensor:
-        qkv = self.ops.project(x, self.qkv.weight, self.norm1())
+        qkv = self.ops.project(x, self.qkv, self.norm1())
         return self.mlp(x, self.ops.attend_paged(qkv, Turn(self.qk_norm, self.eps, cos, sin), cache, step, decode))
 
     @block("text_decode", main=True)
@@ -49,20 +50,21 @@ class TextLayer(Part):
     @block("text_keys")
     def keys(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values alone."""
-        kv = self.ops.project(x, self.qkv.weight[self.heads * self.head_dim :], self.norm1())
+        size = 2 * self.kv_heads * self.head_dim
+        kv = self.ops.project(x, self.qkv.last(size), self.norm1())[:, -size:]
         kv, turn = kv.unflatten(1, (-1, self.head_dim)), Turn(self.qk_norm, self.eps, cos, sin)
         return turn(kv[:, : self.kv_heads], self.heads), kv[:, self.kv_heads :].contiguous()
 
     def heads_of(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """x [T, H] → q [T, heads, D], k and v [T, KV heads, D]"""
-        qkv = self.ops.project(x, self.qkv.weight, self.norm1())
+        qkv = self.ops.project(x, self.qkv, self.norm1())
         return Turn(self.qk_norm, self.eps, cos, sin).split(qkv, self.kv_heads)
 
     def mlp(self, x: Tensor, attended: Tensor) -> Tensor:
         """The output projection and the MLP."""
         project = self.ops.project
-        x = project(attended, self.proj.weight, residual=x)
-        return project(project(x, self.gate_up.weight, self.norm2(), gated=True), self.down.weight, residual=x)
+        x = project(attended, self.proj, residual=x)
+        return project(project(x, self.gate_up, self.norm2(), gated=True), self.down, residual=x)
 
     def at_rows(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Tensor, tree: Tree | None) -> Tensor:
         """This layer's output at a few rows: keys and values for every token, and all else for those alone."""
@@ -79,14 +81,18 @@ class TextModel(Part):
         required = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_type": "default"}
         require(config | rope, required | {"use_sliding_window": False})
         self.layer = nn.ModuleList(TextLayer(config, qk_norm) for _ in range(config["num_hidden_layers"]))
-        size = (config["vocab_size"], config["hidden_size"])
-        self.embedding = nn.Parameter(torch.empty(size))
-        self.head = None if tied else nn.Parameter(torch.empty(size))
+        self.width, self.vocabulary = config["hidden_size"], config["vocab_size"]
+        self.embedding: Matrix = Dense(self.width, self.vocabulary)
+        self.head: Matrix | None = None if tied else Dense(self.width, self.vocabulary)
         self.norm = RMSNorm(config["hidden_size"], config["rms_norm_eps"])
         # M-RoPE, interleaved: frequencies take turns among time, row and column while each one's share lasts.
         width, shares = self.layers[0].head_dim, rope.get("mrope_section", (0, 0, 0))
         axes = [n % 3 if n < 3 * shares[n % 3] else 0 for n in range(width // 2)]
         self.rotary = Rotary(frequencies(width, rope["rope_theta"]), axes, 3)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.norm.weight.dtype
 
     @property
     def layers(self) -> list[TextLayer]:
@@ -147,7 +153,7 @@ class TextModel(Part):
 
     @block("text_embed")
     def embed(self, tokens: Tokens, features: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        text = functional.embedding(tokens.ids, self.embedding)
+        text = self.embedding.rows(tokens.ids, self.dtype)
         cos, sin = self.rotary(tokens.positions)
         return text if features is None else self._place(features, tokens.feature_rows, text), cos, sin
 
@@ -171,16 +177,19 @@ class TextModel(Part):
         visual = feature_rows >= 0
         return self.ops.select(visual[:, None], features.index_select(0, torch.where(visual, feature_rows, 0)), text)
 
+    def sources(self, path: str, root: str) -> list[str]:
+        """The checkpoint's names for the parts of one of this model's matrices or norms, without their `.weight`."""
+        if not path.startswith("layer."):
+            return [{"embedding": f"{root}.embed_tokens", "head": "lm_head"}.get(path, f"{root}.{path}")]
+        _, n, part = path.split(".")
+        return [f"{root}.layers.{n}.{source}" for source in _SOURCES[part]]
+
     def weight(self, name: str, root: str, read: Callable[[str], Tensor]) -> Tensor:
         """The checkpoint's values for one of this model's parameters."""
-        if not name.startswith("layer."):
-            names = {"embedding": f"{root}.embed_tokens.weight", "head": "lm_head.weight"}
-            return read(names.get(name, f"{root}.{name}"))
-        _, n, part, *_ = name.split(".")
-        tensors = [read(f"{root}.layers.{n}.{source}.weight") for source in _SOURCES[part]]
-        if part == "qk_norm":
+        tensors = [read(f"{stem}.weight") for stem in self.sources(name.removesuffix(".weight"), root)]
+        if name.endswith("qk_norm"):
             tensors = [tensors[0].expand(self.layers[0].heads, -1), tensors[1].expand(self.layers[0].kv_heads, -1)]
-        return torch.cat(tensors)
+        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 _SOURCES = {

@@ -14,7 +14,7 @@ from runtime.package.manifest import Program
 def record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> list[Program]:
     """`prefill` takes any mix of prompts and replies, and `decode` one token of text for each sequence."""
     read, text, slots = recorder.input, model.text, buckets.decode[-1]
-    dtype, layer, (vocabulary, width) = spec_of(text.embedding).dtype, text.layers[0], text.embedding.shape
+    dtype, layer, vocabulary, width = spec_of(text.norm.weight).dtype, text.layers[0], text.vocabulary, text.width
 
     def program(kind: str, size: int, rows: int) -> Program:
         def run() -> dict[str, Tensor]:

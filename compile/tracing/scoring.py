@@ -18,7 +18,7 @@ PICKS = 2048
 def record_scoring(recorder: Recorder, model: Family, buckets: Buckets, fixed_text: bool) -> list[Program]:
     """With `fixed_text`, each declared bucket gets a text layer of its own size."""
     read, text = recorder.input, model.text
-    dtype, layer = spec_of(text.embedding).dtype, text.layers[0]
+    dtype, layer = spec_of(text.norm.weight).dtype, text.layers[0]
 
     def tokens(size: int) -> Tokens:
         return Tokens(
@@ -26,7 +26,7 @@ def record_scoring(recorder: Recorder, model: Family, buckets: Buckets, fixed_te
         )
 
     def features() -> list[Tensor]:
-        shape = (buckets.features, text.embedding.shape[1])
+        shape = (buckets.features, text.width)
         return [read(f"features.{n}", dtype, *shape) for n in range(model.feature_sets)]
 
     def trees(size: int) -> list[Tree]:

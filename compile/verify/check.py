@@ -23,7 +23,9 @@ def check(plan: Plan, expected: Expectation) -> Verdict:
     prompter, executor = Prompter(package), Executor(package)
     with contextlib.closing(open_workload(executor, prompter.tokenizer.size)) as workload:
         errors = np.array([error for case in expected.cases for error in _errors(workload, case)])
-        bound, worst_bound = bounds([row for case in expected.cases for row in case.rows], plan.dtype)
+        bound, worst_bound = bounds(
+            [row for case in expected.cases for row in case.rows], plan.activations or plan.dtype
+        )
         changed = []
         if expected.answers and np.isfinite(errors).all():
             for frame, theirs in expected.answers.items():
@@ -37,7 +39,9 @@ def check(plan: Plan, expected: Expectation) -> Verdict:
                     changed.append("{}: {}, not {}".format(frame, *told))
         prefix = _shortest_prefix(executor, plan) if plan.device == "cuda" and plan.buckets.tree else MIN_PREFIX
     worst = float(errors.max())
-    return Verdict(len(errors), rms(errors), bound, worst, worst_bound, prefix, len(expected.answers), changed)
+    return Verdict(
+        len(errors), rms(errors), bound, worst, worst_bound, prefix, len(expected.answers), changed, expected.cost
+    )
 
 
 def _shortest_prefix(executor: Executor, plan: Plan) -> int:

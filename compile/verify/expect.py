@@ -8,6 +8,7 @@ import torch
 
 from compile.frames import ask_about
 from compile.plan import Plan
+from compile.verify.accuracy import measure_cost
 from compile.verify.probes import Probe, make_probes
 from compile.verify.reference import Reference
 from compile.verify.verdict import TOP, Case, Expectation, Row, rms
@@ -22,9 +23,12 @@ def expect(plan: Plan, frames: Sequence[Path]) -> Expectation:
     prompter = Prompter(Package.open(plan.package))
     exact = Reference(plan, torch.float32)
     answers = {frame: decide(prompter, exact.score, *ask_about(frame, plan.settings.prompt))[0][0] for frame in frames}
-    rough = None if plan.dtype == "float32" else Reference(plan, torch.bfloat16)
+    rough = None if plan.dtype == "float32" and not plan.activations else Reference(plan, torch.bfloat16)
     probes, generates = make_probes(plan, prompter), plan.buckets.context > 0
-    return Expectation([case for probe in probes for case in _cases(probe, exact, rough, generates)], answers)
+    cases = [case for probe in probes for case in _cases(probe, exact, rough, generates)]
+    return Expectation(
+        cases, answers, None if plan.settings.quantize == "none" else measure_cost(plan, prompter, exact)
+    )
 
 
 def _cases(probe: Probe, exact: Reference, rough: Reference | None, generates: bool) -> Iterator[Case]:

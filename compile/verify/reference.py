@@ -12,10 +12,11 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
-from compile.checkpoints.tensors import Tensors
+from compile.formats import fp8
 from compile.models import build_model
 from compile.models.family import VisionFamily
 from compile.plan import Plan
+from compile.verify.twin import Twin
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.prompts import Prompt
 from runtime.scoring.job import Job, Scores
@@ -24,15 +25,16 @@ from runtime.scoring.job import Job, Scores
 class _Weights:
     """One module's weights, read when accelerate asks for them."""
 
-    def __init__(self, tensors: Tensors, module: str, device: str) -> None:
-        self._tensors, self._module, self._device = tensors, module, device
+    def __init__(self, twin: Twin, module: str) -> None:
+        self._twin, self._module = twin, module
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._tensors.read(f"{self._module}.{name}").to(self._device)
+        return self._twin.read(f"{self._module}.{name}")
 
 
 class Reference:
-    def __init__(self, plan: Plan, dtype: torch.dtype) -> None:
+    def __init__(self, plan: Plan, dtype: torch.dtype, original: bool = False) -> None:
+        """In BF16, it also rounds to FP8 wherever the package does. For `original`, see `Twin`."""
         # A GPU would otherwise round FP32 to ten bits in convolutions.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         self._device, self._dtype = plan.device, dtype
@@ -43,12 +45,14 @@ class Reference:
             model = loader.from_config(config, dtype=dtype, attn_implementation="sdpa")
         self._model = model.eval()
         self._family.mend_reference(model)
-        tensors, embedding = Tensors(plan.checkpoint), model.get_input_embeddings()
+        twin, embedding = Twin(plan, original), model.get_input_embeddings()
         paths = {module: path for path, module in model.named_modules()}
-        if "lm_head.weight" not in tensors:
+        if self._family.text.head is None:
             paths[model.lm_head] = paths[embedding]
         for module, path in paths.items():
-            weights = _Weights(tensors, path, plan.device)
+            weights = _Weights(twin, path)
+            if dtype != torch.float32 and path in twin.schemes and twin.schemes[path].activations == fp8.ROUNDED:
+                module.register_forward_pre_hook(lambda _, inputs: fp8.rounded(inputs[0]))
             for name, _ in module.named_buffers(recurse=False):
                 set_module_tensor_to_device(module, name, plan.device)
             # Small ones stay, as some of the model's code reads them outside their module's `forward`.

@@ -13,6 +13,8 @@ from runtime.scoring.job import Job
 TOP = 256
 # A 16-bit package's error, over that of transformers in BF16: for all rows together, and for the worst of each.
 MARGIN, WORST_MARGIN = 1.25, 2.0
+# For all rows together, where the package rounds to 8 bits and the reference does at the same points.
+ROUNDED_MARGIN = 1.5
 FP32_BOUND = 1e-3
 
 
@@ -37,10 +39,21 @@ class Case:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """Of `quantize`, over so many tokens of text."""
+
+    tokens: int
+    kl_divergence: float
+    """The mean, from the original's distribution, in nats."""
+    top1_agreement: float
+
+
+@dataclass(frozen=True)
 class Expectation:
     cases: Sequence[Case]
     answers: dict[Path, Answer]
     """For the user's frames."""
+    cost: Cost | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,7 @@ class Verdict:
     """Measured while the package was loaded: see `Limits`."""
     frames: int = 0
     changed: Sequence[str] = ()
+    cost: Cost | None = None
 
     @property
     def passed(self) -> bool:
@@ -85,8 +99,8 @@ def rms(values: np.ndarray) -> float:
 
 
 def bounds(rows: Sequence[Row], dtype: str) -> tuple[float, float]:
-    """For all rows together, and for the worst."""
+    """For all rows together, and for the worst. `dtype` is the narrowest that the package rounds to."""
     if dtype == "float32":
         return FP32_BOUND, FP32_BOUND
     errors = np.array([row.bf16_error for row in rows])
-    return MARGIN * rms(errors), WORST_MARGIN * float(errors.max())
+    return (ROUNDED_MARGIN if dtype.startswith("float8") else MARGIN) * rms(errors), WORST_MARGIN * float(errors.max())

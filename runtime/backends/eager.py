@@ -16,7 +16,7 @@ ARITHMETIC = {name: getattr(operator, name) for name in ("getitem", "add", "sub"
 
 
 def binding(device: str) -> dict[str, str]:
-    return {}
+    return {"torch": str(torch.__version__), "vector instructions": torch.backends.cpu.get_cpu_capability()}
 
 
 class Graph:

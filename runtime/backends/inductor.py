@@ -18,7 +18,9 @@ def binding(device: str) -> dict[str, str]:
     flags = re.findall(r"\b(?:avx|amx|sse|ssse|fma|f16c|bmi|asimd|sve|bf16|i8mm)\w*", Path("/proc/cpuinfo").read_text())
     instructions = xxhash.xxh32_hexdigest(" ".join(sorted(set(flags))).encode())
     bound = {"torch": str(torch.__version__), "processor": f"{platform.machine()}-{instructions}"}
-    if device == "cuda":
+    if device == "cpu":  # An environment variable can lower these, and the layout of four-bit weights follows them.
+        bound["vector instructions"] = torch.backends.cpu.get_cpu_capability()
+    else:
         bound["GPU architecture"] = "SM {}.{}".format(*torch.cuda.get_device_capability())
     return bound
 

@@ -121,3 +121,7 @@ class Manifest(Struct, frozen=True):
     weights: tuple[str, ...]
     """The safetensors files."""
     files: dict[str, File]
+    packed: tuple[str, ...] = ()
+    """The schemes of the text model's packed weights, such as `GPTQ Int4`."""
+    activations: str = ""
+    """The type below `dtype` that their kernels round activations to, if any."""

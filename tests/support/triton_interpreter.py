@@ -1,4 +1,4 @@
-"""Runs Triton kernels on a GPU, or in Triton's interpreter. That takes a process, as it cannot be switched off again."""
+"""Runs Triton kernels on a GPU, or in Triton's interpreter. That takes a process, as it cannot be switched off."""
 
 import contextlib
 import functools
@@ -51,7 +51,13 @@ def attend(qkv, heads, mask, causal, tiling):
 def project(x, *arguments):
     from compile.backends.kernels import linear
 
-    return linear.launch(linear.one_row if len(x) == 1 else linear.few_rows, x, *arguments)
+    return linear.launch(lambda kernel: kernel, x, *arguments)
+
+
+def expand(*arguments):
+    from compile.backends.kernels import stored
+
+    return stored.launch(stored.expand_words, *arguments)
 
 
 def attend_paged(qkv, turn, cache, step, parts, tiling):
@@ -79,7 +85,13 @@ class ForOrin:
         import triton
         from triton.backends.compiler import GPUTarget
 
-        names = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}
+        names = {
+            torch.float16: "*fp16",
+            torch.bfloat16: "*bf16",
+            torch.float32: "*fp32",
+            torch.int32: "*i32",
+            torch.uint8: "*u8",
+        }
         types = [names[x.dtype] if isinstance(x, torch.Tensor) else "i32" for x in arguments]
         signature = dict(zip(self._kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
         aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if kind.startswith("*")}

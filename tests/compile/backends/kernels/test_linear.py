@@ -1,46 +1,115 @@
-"""The fused linear layer for a few rows, against its definition in PyTorch."""
+"""The kernels that read a stored matrix, in every format, against PyTorch on the plain weights that it stands for."""
 
 import pytest
 import torch
 
+from compile.formats import fp8
+from compile.formats.integers import Integers
+from compile.formats.packed import Codes
+from compile.formats.scheme import Scheme
+from compile.models.matrix import Dense
 from compile.models.operators import Norm, Operators
-from tests.support.triton_interpreter import ForOrin, project
+from tests.support.triton_interpreter import ForOrin, expand, project
 
 linear = pytest.importorskip("compile.backends.kernels.linear")
-generation = pytest.importorskip("compile.backends.gpu_generation")
-KINDS = {"qkv": (True, False, False), "gate_up": (True, True, False), "down": (False, False, True)}
+stored = pytest.importorskip("compile.backends.kernels.stored")
+float8 = pytest.importorskip("compile.backends.kernels.float8")
+LAYERS = {"qkv": (True, False, False), "gate_up": (True, True, False), "down": (False, False, True)}
+# The kind, the group, and outputs and inputs that fill no tile evenly where the format allows.
+FORMATS = [
+    ("plain", 1, 37, 72),
+    ("int8", 32, 21, 96),
+    ("int4", 32, 21, 96),
+    ("int4", 128, 32, 512),
+    ("fp8", 128, 128, 256),
+]
+BOUNDS = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
 
-def layer(kind, rows, outputs, inputs, dtype=torch.float32):
-    normed, gated, added = KINDS[kind]
+def matrix(kind, group, outputs, inputs, dtype):
+    """What is stored, and the plain weights."""
+    if kind == "plain":
+        weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+        return (weight, None, kind, group), weight.float()
+    if kind == "fp8":
+        codes = (torch.randn(outputs, inputs) * 10 ** (4 * torch.rand(outputs, inputs) - 2)).to(torch.float8_e4m3fn)
+        scales = (1 + torch.rand(outputs // group, inputs // group)) / 40 / inputs**0.5
+        return (codes.view(torch.uint8), scales, kind, group), codes.float() * scales.kron(torch.ones(group, group))
+    top, shape = 2 ** int(kind[3:]), (outputs, inputs // group)
+    codes, zeros = torch.randint(top, (outputs, inputs), dtype=torch.uint8), torch.randint(top + 1, shape).int()
+    scales = ((1 + torch.rand(shape)) / top / inputs**0.5).half().float()
+    packed = Integers(inputs, [outputs], Scheme("gptq", int(kind[3:]), group)).encode(Codes(codes, scales, zeros))
+    plain = (codes - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
+    return (packed["codes"], packed["scales"], kind, group), plain
+
+
+def layer(name, rows, kind, group, outputs, inputs, dtype):
+    normed, gated, added = LAYERS[name]
     torch.manual_seed(rows)
     x, gain, residual = (torch.randn(shape).to(dtype) for shape in ((rows, inputs), (inputs,), (rows, outputs)))
-    weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
-    return x, weight, gain if normed else None, 1e-6, gated, residual if added else None
+    held, plain = matrix(kind, group, outputs * (1 + gated), inputs, dtype)
+    return [x, *held, gain if normed else None, 1e-6, gated, residual if added else None], plain
 
 
-def defined(x, weight, gain, eps, gated, residual):
-    return Operators().project(x.float(), weight.float(), None if gain is None else Norm(gain, eps), gated, residual)
+def defined(arguments, plain):
+    x, *_, gain, eps, gated, residual = arguments
+    dense = Dense(plain.shape[1], len(plain), weight=plain)
+    return Operators().project(x.float(), dense, None if gain is None else Norm(gain, eps), gated, residual)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 32, 128), (1, 37, 72), (3, 37, 72), (16, 32, 128)])
-def test_it_gives_the_defined_result_at_even_and_ragged_sizes(run, kind, rows, outputs, inputs):
-    arguments = layer(kind, rows, outputs, inputs)
-    tiling = generation.linear_tiling(rows, arguments[1], arguments[4], 8)
-    torch.testing.assert_close(run(project, *arguments, tiling), defined(*arguments), atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize(("name", "dtype"), [("gate_up", torch.float32), ("down", torch.float16)])
+def test_the_fused_layer_gives_the_defined_result(run, name, dtype, form, rows):
+    arguments, plain = layer(name, rows, *form, dtype)
+    found = run(project, *arguments, linear.tilings(rows, *form[:2], dtype)[-1])
+    torch.testing.assert_close(found.float(), defined(arguments, plain), atol=BOUNDS[dtype], rtol=BOUNDS[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+def test_so_does_every_tiling_that_a_build_may_choose_in_bfloat16(form, rows):
+    arguments, plain = layer("qkv", rows, *form, torch.bfloat16)
+    moved = [x.cuda() if isinstance(x, torch.Tensor) else x for x in arguments]
+    for tiling in linear.tilings(rows, *form[:2], torch.bfloat16):
+        found = project(*moved, tiling).float().cpu()
+        torch.testing.assert_close(found, defined(arguments, plain), atol=BOUNDS[torch.bfloat16], rtol=0.01)
 
 
 @pytest.mark.parametrize("rows", [1, 4])
 def test_an_outlier_with_a_large_gain_does_not_overflow_float16(run, rows):
-    x, weight, gain, *rest = layer("qkv", rows, 16, 64, torch.float16)
-    x[:, 3], gain[3] = 30000, 20
-    found = run(project, x, weight, gain, *rest, generation.linear_tiling(rows, weight, False, 8))
-    torch.testing.assert_close(found.float(), defined(x, weight, gain, *rest), atol=0.02, rtol=0.005)
+    arguments, plain = layer("qkv", rows, "plain", 1, 16, 64, torch.float16)
+    arguments[0][:, 3], arguments[5][3] = 30000, 20
+    found = run(project, *arguments, linear.tilings(rows, "plain", 1, torch.float16)[-1])
+    torch.testing.assert_close(found.float(), defined(arguments, plain), atol=0.02, rtol=0.005)
 
 
-@pytest.mark.parametrize(("rows", "kernel"), [(1, "one_row"), (8, "few_rows")])
-def test_it_compiles_for_an_orin_within_its_shared_memory(rows, kernel):
-    arguments = layer("gate_up", rows, 3072, 1024, torch.float16)
-    tiling = generation.linear_tiling(rows, arguments[1], True, 8)
-    assert linear.launch(ForOrin(getattr(linear, kernel)), *arguments, tiling).shape == (rows, 3072)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("form", FORMATS[1:], ids=str)
+def test_expanding_gives_the_plain_weights(run, form, dtype):
+    held, plain = matrix(*form, dtype)
+    torch.testing.assert_close(run(expand, *held, dtype), plain.to(dtype))
+
+
+@pytest.mark.parametrize("kind", stored.KINDS)
+def test_every_format_compiles_for_an_orin_within_its_shared_memory(kind):
+    for rows in (1, 8):
+        arguments, plain = layer("gate_up", rows, kind, 128, 128, 1024, torch.float16)
+        tiling = linear.tilings(rows, kind, 128, torch.float16)[-1]
+        assert linear.launch(ForOrin, *arguments, tiling).shape == (rows, 128)
+    if kind != "plain":
+        assert stored.launch(ForOrin(stored.expand_words), *arguments[1:5], torch.float16).shape == plain.shape
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["float8", "cublas"])
+def test_fp8_tensor_cores_give_the_product_of_the_rounded_activations(kernel):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("both kernels run on SM 9.0 alone")
+    (codes, scales, *_), plain = matrix("fp8", 128, 256, 512, torch.float16)
+    x = torch.randn(100, 512)
+    rounded, x_scales = fp8.round_activations(x.cuda())
+    weight = codes.cuda().view(rounded.dtype)
+    found = getattr(float8, kernel)(rounded, x_scales.t().contiguous(), weight, scales.cuda(), torch.float16)
+    torch.testing.assert_close(found.float().cpu(), fp8.rounded(x) @ plain.T, atol=0.01, rtol=0.01)

@@ -53,7 +53,8 @@ def expected_token(logits, row, state, n):
         scores = transformers.RepetitionPenaltyLogitsProcessor(options["REPETITION"])(seen.nonzero().T, scores)
         scores -= options["FREQUENCY"] * seen.floor() + options["PRESENCE"] * (seen >= 1)
     if "GUIDED" in options:
-        scores[0, [t for t, word in enumerate(state.allowed[n].repeat_interleave(32)[:NAMED].tolist()) if not word >> t % 32 & 1]] = -np.inf  # fmt: skip
+        words = state.allowed[n].tolist()
+        scores[0, [token for token in range(NAMED) if not words[token // 32] >> token % 32 & 1]] = -np.inf
     if options.get("TEMPERATURE") == 0:
         return int(scores.argmax())
     scores = scores.double() / options.get("TEMPERATURE", 1)

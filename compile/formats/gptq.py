@@ -1,0 +1,109 @@
+"""GPTQ at 8 and 4 bits: `W[o, i] = scales[g, o] × (q[i, o] − zeros[g, o])`, where `g = g_idx[i]`."""
+
+import math
+from typing import Any
+
+import torch
+import xxhash
+from msgspec.structs import replace
+from torch import Tensor
+
+from compile.checkpoints.tensors import Tensors
+from compile.formats.packed import Codes
+from compile.formats.scheme import Scheme
+from runtime.errors import StillframeError
+
+# The kernels' groups. A larger one repeats its scale.
+_LEAST_GROUP, _MOST_GROUP = 32, 128
+
+
+def recognise(config: dict[str, Any]) -> Scheme:
+    layout = config.get("checkpoint_format") or config.get("format") or "gptq"
+    bits, group = config.get("bits"), config.get("group_size", -1)
+    if config.get("is_marlin_format") or layout not in ("gptq", "gptq_v2"):
+        raise ValueError(f"GPTQ in the {'marlin' if config.get('is_marlin_format') else layout} format")
+    if bits not in (4, 8):
+        raise ValueError(f"GPTQ at {bits} bits")
+    if config.get("pack_dtype", "int32") != "int32":
+        raise ValueError(f"GPTQ packed in {config['pack_dtype']}")
+    if not isinstance(group, int) or (group > 0 and group % _LEAST_GROUP):
+        raise ValueError(f"GPTQ in groups of {group}")
+    return Scheme(layout, bits, math.gcd(max(group, 0), _MOST_GROUP), "unread" if config.get("desc_act") else "")
+
+
+def inspect(tensors: Tensors, stem: str, scheme: Scheme, inputs: int, outputs: int) -> Scheme | None:
+    """By its tensors, as a config may give some layers other bits or groups, or leave them alone."""
+    if f"{stem}.qweight" not in tensors:
+        return None
+    weight, zeros, scales = (tensors.spec(f"{stem}.{part}") for part in ("qweight", "qzeros", "scales"))
+    bits, groups = 32 * weight.shape[0] // inputs, scales.shape[0]
+    if bits not in (4, 8):
+        raise StillframeError(f"{stem} is GPTQ at {bits} bits, and only 4 and 8 are supported. Choose another model.")
+    expected = [(inputs * bits // 32, outputs), (groups, outputs * bits // 32), (groups, outputs)]
+    if [weight.shape, zeros.shape, scales.shape] != expected or {weight.dtype, zeros.dtype} != {"int32"}:
+        raise StillframeError(f"The GPTQ tensors of {stem} do not match config.json. Take both from the same save.")
+    members = _members(tensors, stem, inputs, groups)
+    if members.shape != (inputs,) or members.min() < 0 or members.max() >= groups:
+        raise StillframeError(f"{stem}.g_idx does not give each input a group. Download the checkpoint again.")
+    group = math.gcd(_MOST_GROUP, *members.bincount().tolist())
+    if group < _LEAST_GROUP:
+        raise StillframeError(
+            f"{stem} has GPTQ groups that are not multiples of {_LEAST_GROUP}, which is not supported. "
+            "Choose another model."
+        )
+    inputs_order = order(tensors, stem)
+    name = "" if (inputs_order.diff() == 1).all() else xxhash.xxh3_64_hexdigest(inputs_order.numpy().tobytes())
+    return replace(scheme, bits=bits, group=group, order=name)
+
+
+def order(tensors: Tensors, stem: str) -> Tensor:
+    """The inputs, group by group."""
+    weight, zeros, scales = (tensors.spec(f"{stem}.{part}").shape for part in ("qweight", "qzeros", "scales"))
+    return _members(tensors, stem, weight[0] * scales[1] // zeros[1], scales[0]).argsort(stable=True).int()
+
+
+def read(tensors: Tensors, stem: str, scheme: Scheme) -> Codes:
+    codes, scales, zeros, members = _read(tensors, stem, scheme)
+    if scheme.order:
+        inputs = order(tensors, stem)
+        codes, members = codes[inputs], members[inputs]
+    groups = members[:: scheme.group]
+    return Codes(codes.T.contiguous(), scales[groups].T.contiguous(), zeros[groups].T.contiguous())
+
+
+def dequantize(tensors: Tensors, stem: str, scheme: Scheme, device: str) -> Tensor:
+    codes, scales, zeros, members = _read(tensors, stem, scheme, device)
+    return (scales[members] * (codes - zeros[members])).T
+
+
+def _read(tensors: Tensors, stem: str, scheme: Scheme, device: str = "cpu") -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def unpack(words: Tensor) -> Tensor:
+        """Along the last axis, lowest bits first."""
+        codes = words.contiguous().view(torch.uint8)
+        return codes if scheme.bits == 8 else torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+
+    weight, zeros = (tensors.raw(f"{stem}.{part}").to(device) for part in ("qweight", "qzeros"))
+    codes, scales = unpack(weight.T).T, tensors.read(f"{stem}.scales").to(device).float()
+    # The first format stores each zero point less one.
+    points = unpack(zeros).int() + (scheme.source == "gptq")
+    return codes, scales, points, _members(tensors, stem, len(codes), len(scales)).to(device)
+
+
+def _members(tensors: Tensors, stem: str, inputs: int, groups: int) -> Tensor:
+    """Each input's group. Some writers leave this out when the groups lie in order."""
+    if f"{stem}.g_idx" in tensors:
+        return tensors.raw(f"{stem}.g_idx").long()
+    size = inputs // groups if inputs % groups == 0 else 1 << (inputs // groups).bit_length()
+    return torch.arange(inputs) // size
+
+
+def stand_in(shape: torch.Size, scheme: Scheme, deviation: float, generator: torch.Generator) -> dict[str, Tensor]:
+    """The tensors of a matrix of random codes, whose weights have about this deviation."""
+    (outputs, inputs), bits, middle = shape, scheme.bits, 1 << (scheme.bits - 1)
+    groups = inputs // scheme.group
+    words = torch.randint(-(2**31), 2**31, (inputs * bits // 32, outputs), dtype=torch.int32, generator=generator)
+    # The codes average half a step below the middle, and so must each output's zero points.
+    points = (middle - torch.arange(groups) % 2 - (scheme.source == "gptq"))[:, None].repeat(1, outputs)
+    zeros = points if bits == 8 else points[:, ::2] | points[:, 1::2] << 4
+    scales = torch.full((groups, outputs), deviation * 3**0.5 / middle, dtype=torch.float16)
+    return {"qweight": words, "qzeros": zeros.byte().view(torch.int32), "scales": scales}
