@@ -81,8 +81,9 @@ class Transformers:
         self.model.model.rope_deltas = None
         unwritable = list(range(len(self.tokenizer), self.model.lm_head.out_features)) or None
         options = {"eos_token_id": None, "pad_token_id": 0, "suppress_tokens": unwritable, "do_sample": False} | options
+        inputs = {name: x for name, x in self.inputs(messages).items() if name != "token_type_ids"}  # From 4.57.
         found = self.model.generate(
-            **self.inputs(messages), max_new_tokens=count, output_logits=True, return_dict_in_generate=True, **options
+            **inputs, max_new_tokens=count, output_logits=True, return_dict_in_generate=True, **options
         )
         return found.sequences[0, -len(found.logits) :].tolist(), torch.cat(found.logits).log_softmax(-1).numpy()
 
@@ -117,7 +118,7 @@ class TextTransformers(Transformers):
     def inputs(self, messages):
         turns = [m if isinstance(m["content"], str) else m | {"content": m["content"][0]["text"]} for m in messages]
         text = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-        return self.tokenizer([text], return_tensors="pt", add_special_tokens=False, return_token_type_ids=False)
+        return self.tokenizer([text], return_tensors="pt", add_special_tokens=False)
 
 
 def reply_ids(reply):

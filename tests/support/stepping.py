@@ -30,7 +30,8 @@ class Stepper:
         def counted(launch):
             return lambda program, *rest: self.launched.update([program.kind]) or launch(program, *rest)
 
-        with mock.patch.multiple("runtime.responder", Loop=_Loop, Executor=executor):
+        # A full collection would take longer than most tests.
+        with mock.patch.multiple("runtime.responder", Loop=_Loop, Executor=executor, memory=mock.Mock()):
             self.responder = Responder(folder)
         self.generator = self.responder.loop.workload
         self.scheduler, self.tokenizer = self.generator.scheduler, self.responder.prompter.tokenizer

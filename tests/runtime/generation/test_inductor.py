@@ -1,4 +1,4 @@
-"""The two blocks that write to their inputs, compiled by AOTInductor. A whole build takes minutes on a CPU."""
+"""The two blocks that write to their inputs, compiled by AOTInductor. A whole build takes over a minute."""
 
 from compile import lowering
 from compile.settings import read_settings

@@ -4,7 +4,7 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from runtime.generation.columns import PAGE
@@ -103,7 +103,12 @@ class Model:
         assert scheduler.pages.free == scheduler.pages.count - len(held)
 
 
+# The second arrives in the step in which the first's single token fills a page that it could use.
+FIRST = Request(bytes(15), 2, 2, 0, None)
+
+
 @settings(max_examples=200)
+@example([FIRST, Request(FIRST.whole, 1, 1, 1, None)], 2, PAGES, 128, [(True, 128)])
 @given(
     st.lists(requests(), min_size=2, max_size=7),
     st.integers(1, 4),
