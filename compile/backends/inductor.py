@@ -1,5 +1,6 @@
 """Compiles a block with AOTInductor, for a GPU or a CPU."""
 
+import fcntl
 import importlib.util
 import math
 import os
@@ -50,6 +51,7 @@ def obstacle(device: str) -> str | None:
 
 def lower(block: Block, device: str, path: Path) -> str:
     from torch._inductor import aoti_compile_and_package
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     settings: dict[str, object] = {
         "compile_threads": 1,  # Blocks are lowered side by side instead, as far as memory allows.
@@ -63,6 +65,9 @@ def lower(block: Block, device: str, path: Path) -> str:
         ops, remark = tuned_operators(block)
         # The C++ only launches kernels, once, into a graph. Probing the CPU's vector units would take a minute.
         settings |= {"cpp.vec_isa_ok": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
-    aoti_compile_and_package(block.export(ops, device), package_path=str(path), inductor_configs=settings)
+    # Two builds that compile the same block at once share its files in the cache, and one may package half of one.
+    with Path(cache_dir(), f"stillframe-{block.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        aoti_compile_and_package(block.export(ops, device), package_path=str(path), inductor_configs=settings)
     torch.compiler.reset()
     return remark

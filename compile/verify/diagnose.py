@@ -25,6 +25,8 @@ from runtime.responder import open_workload
 
 # A kernel diverges when it is this many times as far from FP32 as PyTorch's own kernels are in the same type.
 FACTOR, FLOOR = 4.0, 1e-4
+# The inputs that blocks write to.
+_WRITTEN = ("cache.", "history", "latest")
 
 
 class _DivergedError(Exception):
@@ -47,26 +49,36 @@ class _Watching(TorchDevice):
         layer = next((name for name in call.inputs[-1].split(".") if name.isdigit()), None) if block.main else None
         place = call.kernel + (f", at layer {layer}" if layer else "")
         definition = block.function(Operators())
-        plain = definition(*inputs)
+        # The definition runs first, and writes to copies. It would otherwise do a faulty kernel's writing for it.
+        state = [n for n, name in enumerate(call.inputs) if name.startswith(_WRITTEN)]
+        plain_inputs = [x.clone() if n in state else x for n, x in enumerate(inputs)]
+        exact_inputs = [_wide(x.clone() if n in state else x) for n, x in enumerate(inputs)]
+        plain = definition(*plain_inputs)
         if not all(x.isfinite().all() for x in plain):
             raise _DivergedError(Divergence(call.kernel, place, "it overflows", overflow=True))
-        # Before the kernel runs: a faulty one may write over its inputs.
-        exact = definition(*(x.float() if x.is_floating_point() else x for x in inputs))
+        exact = definition(*exact_inputs)
+        written = {n: plain_inputs[n] != inputs[n] for n in state}
         try:
             outputs = super().call(call, kernel, list(inputs), specs)
         except RuntimeError as error:
             raise _DivergedError(Divergence(call.kernel, place, f"it does not run ({error})")) from None
-        compared = list(zip(outputs, plain, exact, strict=True))
+        compared: list[Sequence[Tensor]] = list(zip(outputs, plain, exact, strict=True))
         if call.outputs == ("drawn",):  # A kernel need not write what no sequence asked for.
-            asked = exact[0] != 0
-            asked[:, at.TOKEN] = False
-            compared = [(outputs[0][asked], plain[0][asked], exact[0][asked])]
+            asked, drew = exact[0][:, at.LOGPROB :] != 0, exact[0][:, at.LOGPROB] != 0
+            compared = [[x[:, at.LOGPROB :][asked] for x in compared[0]], [x[drew, at.TOKEN] for x in compared[0]]]
+        compared += [(inputs[n][w], plain_inputs[n][w], exact_inputs[n][w]) for n, w in written.items()]
         for ours, theirs, truth in compared:
-            error_of = [float((x.float() - truth).norm() / truth.norm().clamp(min=1e-30)) for x in (ours, theirs)]
+            error_of = [
+                float((x.float() - truth).norm() / truth.float().norm().clamp(min=1e-30)) for x in (ours, theirs)
+            ]
             if not error_of[0] <= FACTOR * error_of[1] + FLOOR:
                 cause = "its relative error is {:.2g}, and that of PyTorch's own kernels {:.2g}".format(*error_of)
                 raise _DivergedError(Divergence(call.kernel, place, cause))
         return outputs
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x
 
 
 def diagnose(plan: Plan, expected: Expectation) -> Divergence | None:

@@ -39,8 +39,10 @@ def run_case(workload: Workload, case: Case) -> list[np.ndarray]:
 
 def _read(query: Query, row: np.ndarray, usage: Usage) -> np.ndarray | None:
     picked = row[at.PICKED :][: len(query.wanted or ())]
-    if row[at.TOKEN] != query.extra[0]:
+    if not np.isfinite(row[at.LOGPROB]):
         return np.full_like(picked, np.nan)
+    if row[at.TOKEN] != query.extra[0]:
+        raise RuntimeError(f"the sampler drew token {row[at.TOKEN]:.0f}, and could only draw {query.extra[0]}")
     return picked if usage.completion_tokens > len(query.extra) else None
 
 

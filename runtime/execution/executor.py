@@ -11,13 +11,14 @@ import numpy as np
 from runtime import backends, memory
 from runtime.errors import StillframeError
 from runtime.execution.arena import plan_arena
-from runtime.execution.device import Device, Mark, Place, Storage
+from runtime.execution.device import Device, Mark, Place, Storage, aligned
 from runtime.execution.weights import list_weights, load_weights
 from runtime.package.folder import Package
 from runtime.package.manifest import Program, is_temporary
 
 # The values inside a block, as a multiple of those between blocks: its MLP is several times as wide.
 INNER_VALUES = 4
+_ALLOCATION_BYTES = 512 << 20
 # Opening or closing a device waits for the whole GPU, which would break another engine's capture.
 _LOADING = threading.RLock()
 
@@ -157,7 +158,22 @@ class Executor:
         }
         kernels = {name: loaded[kernel] for name, kernel in manifest.kernels.items()}
         places: dict[str, Place] = load_weights(package, shards, device)
-        return Storage(kernels, weights, places | {name: device.allocate(size) for name, size in self._sizes.items()})
+        return Storage(kernels, weights, places | _allocate(device, self._sizes))
+
+
+def _allocate(device: Device, sizes: Mapping[str, int]) -> dict[str, Place]:
+    """Several buffers to an allocation, as each is rounded up by megabytes. On a Jetson a huge one can fail."""
+    groups: list[dict[str, int]] = [{}]
+    for name, size in sizes.items():
+        if sum(groups[-1].values()) > _ALLOCATION_BYTES:
+            groups.append({})
+        groups[-1][name] = aligned(size)
+    places = {}
+    for group in groups:
+        place = device.allocate(sum(group.values()))
+        for name, size in group.items():
+            places[name], place = place, place.at(size)
+    return places
 
 
 def working_bytes(programs: Sequence[Program]) -> int:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import time
 from collections.abc import Mapping, Sequence
 
@@ -59,6 +60,8 @@ class TorchDevice:
         if self._gpu:
             if not torch.cuda.is_available():
                 raise NoGpuError
+            # 8 MB, as on other GPUs. torch would give cuBLAS 32 on a Hopper.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:2")
             torch.cuda.set_stream(_new_stream())
 
     def free_bytes(self) -> int:

@@ -17,7 +17,6 @@ from transformers import (
     AutoTokenizer,
 )
 
-from tests.support.clips import decoded
 from tests.support.odd_pictures import saved, scene
 
 _CLIP_PIXELS = {"shortest_edge": 4096, "longest_edge": 25165824}
@@ -46,7 +45,7 @@ class Transformers:
             content = message["content"]
             parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
             images += [_picture(part) for part in parts if part["type"].startswith("image")]
-            clips += [decoded(part["video"]) for part in parts if part["type"] == "video"]
+            clips += [_clip(part["video"]) for part in parts if part["type"] == "video"]
             parts = [part if part["type"] == "text" else {"type": part["type"].removesuffix("_url")} for part in parts]
             turns.append({"role": message["role"], "content": parts})
         text = self.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
@@ -150,3 +149,9 @@ def _part(part):
 def _picture(part):
     source = part["image"] if part["type"] == "image" else base64.b64decode(part["image_url"]["url"].partition(",")[2])
     return Image.open(io.BytesIO(source)).convert("RGB") if isinstance(source, bytes) else source
+
+
+def _clip(data):
+    from tests.support.clips import decoded  # PyAV is optional, and the tests of a GPU do without it.
+
+    return decoded(data)

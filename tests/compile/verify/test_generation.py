@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 from compile.backends import eager as lowering
 from runtime.backends import eager
@@ -19,6 +20,11 @@ def rows_swapped(run, inputs):
     return [x.roll(1, 0) for x in run(inputs)]
 
 
+def on_copies(dimensions, dtype):
+    """What it writes to such an input is lost."""
+    return lambda run, inputs: run([x.clone() if (x.ndim, x.dtype) == (dimensions, dtype) else x for x in inputs])
+
+
 def wrong_column(column):
     def fault(run, inputs):
         (drawn,) = run(inputs)
@@ -31,7 +37,10 @@ def wrong_column(column):
 FAULTS = {
     "a layer at batch 1": ("text_decode_one", slightly_off),
     "a layer in a batch": ("text_decode_few", rows_swapped),
+    "keys that are not kept": ("text_decode_one", on_copies(4, torch.float32)),
     "wrong log-probabilities": ("text_sample", wrong_column(at.PICKED)),
+    "a wrong token": ("text_sample", wrong_column(at.TOKEN)),
+    "a token that is not kept": ("text_sample", on_copies(1, torch.int32)),
 }
 
 

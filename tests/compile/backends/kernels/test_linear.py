@@ -89,7 +89,7 @@ def test_an_outlier_with_a_large_gain_does_not_overflow_float16(run, rows):
 @pytest.mark.parametrize("form", FORMATS[1:], ids=str)
 def test_expanding_gives_the_plain_weights(run, form, dtype):
     held, plain = matrix(*form, dtype)
-    torch.testing.assert_close(run(expand, *held, dtype), plain.to(dtype))
+    torch.testing.assert_close(run(expand, *held, dtype).float(), plain, atol=1e-7, rtol=2 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("kind", stored.KINDS)
