@@ -15,6 +15,7 @@ from compile.formats.scheme import Packing
 from compile.hardware import check_disk
 from compile.models import build_model
 from compile.models.family import Family
+from compile.models.matrix import Matrix
 from compile.plan import Plan
 from compile.publish import WEIGHTS
 from compile.survey import outline, packed_model
@@ -50,6 +51,7 @@ def _corrected(plan: Plan, tensors: Tensors) -> Plan:
         # A fine-tune that trained its head apart often keeps the base model's config.
         config = config | {"tie_word_embeddings": False}
         model = build_model(config, plan.processor, plan.dtype)
+    _check_biases(model, tensors)
     packing = choose_packing(model, config, plan.settings, plan.device, tensors)
     if (config, packing) == (plan.config, plan.packing):
         return plan
@@ -62,6 +64,14 @@ def _has_own_head(model: Family, tensors: Tensors) -> bool:
         return f"{HEAD}.qweight" in tensors
     head, embedding = tensors.raw(f"{HEAD}.weight"), model.weight("text.embedding.weight", tensors.read)
     return head.element_size() == 1 or not torch.equal(head, embedding)
+
+
+def _check_biases(model: Family, tensors: Tensors) -> None:
+    """AutoGPTQ gives every layer a bias of zeros. Any other would be lost, as the text model has none."""
+    matrices = (path for path, module in model.text.named_modules() if isinstance(module, Matrix))
+    for name in (f"{stem}.bias" for path in matrices for stem in model.text.sources(path, model.TEXT_ROOT)):
+        if name in tensors and tensors.read(name).any():
+            raise StillframeError(f"{name} is not zero, and a text model's biases are not supported. Choose another.")
 
 
 def _weights(model: Family, packing: Packing, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:

@@ -11,31 +11,45 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from compile.bench.flops import count_weights
 from compile.bench.load import repeat, warm_up
 from compile.bench.meters import Meter, gpu_gauge
 from compile.bench.requests import user_turn
 from compile.bench.results import Measured
-from compile.bench.trial import Trial, read_built_settings, weight_bytes
+from compile.bench.trial import Trial, read_built_settings
 from compile.checkpoints import random
 from compile.checkpoints.description import read_config
 from compile.checkpoints.source import fetch_description, fetch_weights
 from compile.hardware import check_disk
+from runtime.errors import StillframeError
 from runtime.inputs.layouts.smolvlm import SmolVLMLayout
 from runtime.inputs.layouts.text import TextLayout
 from runtime.package.folder import Package
-from runtime.package.manifest import ITEM_BYTES
+
+# What a manifest calls the weights that `quantize` made.
+_ROUNDED = ("Int8", "Int4")
 
 
 def find_checkpoint(package: Package, spare: Path) -> Path:
     """The one that the package was built from. Random weights are seeded, and are written again, to `spare`."""
+    if published := [title for title in package.manifest.packed if title not in _ROUNDED]:
+        raise StillframeError(
+            f"transformers needs other libraries to run {' and '.join(published)} weights. "
+            "To compare with it, measure a package of the 16-bit original."
+        )
     model = read_built_settings(package)["model"]
-    size = 2 * weight_bytes(package) // ITEM_BYTES[package.manifest.dtype]
+    size = 2 * count_weights(package)
     if not package.manifest.model.random_weights:
         return fetch_weights(model["source"], size).absolute()
     check_disk(spare.parent, size)
     random.write_description(model["geometry"] or read_config(fetch_description(model["source"])), spare)
     random.write_weights(spare)
     return spare
+
+
+def baseline_notes(package: Package) -> list[str]:
+    packed = " and ".join(package.manifest.packed)
+    return [f"transformers ran the original weights in {package.manifest.dtype}, not {packed} ones."] if packed else []
 
 
 def open_frame(frame: bytes) -> Image.Image:
@@ -100,4 +114,4 @@ def measure(trial: Trial, checkpoint: Path, compiled: bool, started: float) -> M
         startup = time.monotonic() - started
         warm_up(ask)
         run = repeat(ask, trial.duration)
-        return Measured(startup, run, run, meter.read())
+        return Measured(startup, run, run, meter.read(), notes=baseline_notes(trial.package))

@@ -1,6 +1,8 @@
 """Counts a request's arithmetic from the shapes of the model's weights."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping
 
 from runtime.execution.weights import list_weights
@@ -10,16 +12,32 @@ from runtime.package.folder import Package
 from runtime.package.manifest import Layout
 
 Shapes = Mapping[str, tuple[int, ...]]
+# A text layer's matrix, or a part of one, however it is stored. Every layout has a row for each output.
+_MATRIX = re.compile(r"(text\.layer\.\d+)\.(qkv|proj|gate_up|down)\..*(weight|codes)")
 
 
 def weight_shapes(package: Package) -> Shapes:
-    """A packed matrix counts as the plain one that it stands for."""
-    shapes = {tensor.name: tensor.spec.shape for tensors in list_weights(package).values() for tensor in tensors}
-    per_byte = 2 if "GPTQ Int4" in package.manifest.packed or package.manifest.packed == ("Int4",) else 1
-    for name in [name for name in shapes if name.endswith(".codes")]:
-        outputs, stored = shapes.pop(name)
-        shapes[name.replace(".inner", "").replace(".codes", ".weight")] = (outputs, stored * per_byte)
+    """Of a `score` package. A layer's packed matrix counts as the plain one that it stands for."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    outputs: Counter[tuple[str, str]] = Counter()
+    for tensor in (tensor for tensors in list_weights(package).values() for tensor in tensors):
+        if match := _MATRIX.fullmatch(tensor.name):
+            outputs[match[1], match[2]] += tensor.spec.shape[0]
+        else:
+            shapes[tensor.name] = tensor.spec.shape
+    # A packed row's length depends on its bits, so the inputs are taken from what feeds each matrix.
+    keys = next(program.values["prefix.0.keys"] for program in package.manifest.programs if program.kind == "tree")
+    for (layer, name), rows in outputs.items():
+        fed = {"proj": outputs[layer, "qkv"] - 2 * math.prod(keys.shape[1:]), "down": outputs[layer, "gate_up"] // 2}
+        shapes[f"{layer}.{name}.weight"] = (rows, fed.get(name, outputs[layer, "proj"]))
     return shapes
+
+
+def count_weights(package: Package) -> int:
+    """About those of the checkpoint that a plain or a `quantize` package was built from."""
+    per_byte = 2 if "Int4" in package.manifest.packed else 1
+    stored = (tensor for tensors in list_weights(package).values() for tensor in tensors)
+    return sum(math.prod(tensor.spec.shape) * (per_byte if tensor.name.endswith(".codes") else 1) for tensor in stored)
 
 
 def count_flops(shapes: Shapes, layout: Layout, size: tuple[int, int], text_tokens: int) -> int:

@@ -74,8 +74,9 @@ def write_weights(folder: Path, seed: int = 0) -> None:
     def draw() -> Iterator[tuple[str, Tensor]]:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             mean, deviation = _scale(name, parameter.shape)
-            if scheme and name.startswith(family.TEXT_ROOT) and name.endswith("_proj.weight"):
-                parts = FORMATS[scheme.source].stand_in(parameter.shape, scheme, deviation, generator)
+            layer = name.startswith(family.TEXT_ROOT) and name.endswith("_proj.weight")
+            if scheme and layer and (own := FORMATS[scheme.source].promise(scheme, *reversed(parameter.shape))):
+                parts = FORMATS[own.source].stand_in(parameter.shape, own, deviation, generator)
                 yield from ((name.removesuffix("weight") + part, tensor) for part, tensor in parts.items())
             elif name != "lm_head.weight" or not config.tie_word_embeddings:
                 yield name, torch.empty(parameter.shape).normal_(mean, deviation, generator=generator).bfloat16()

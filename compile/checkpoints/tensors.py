@@ -29,6 +29,10 @@ class Tensors:
             names = [only[0].name]
         if (folder / "model.safetensors").exists():  # As in transformers: an index beside it is an earlier save's.
             names = ["model.safetensors"]
+        if not names and any(folder.glob("*.gguf")):
+            raise StillframeError(
+                f"{folder} holds GGUF weights, which are not supported. Use a safetensors checkpoint."
+            )
         if not names:
             raise StillframeError(
                 f"{folder} has neither model.safetensors nor {INDEX}. Download them, or save the model as safetensors: "
@@ -74,7 +78,7 @@ class Tensors:
         elif (kind := self.spec(name).dtype) in ("float16", "bfloat16", "float32"):
             return self.raw(name)
         raise StillframeError(
-            f"{name} is quantized, as {kind}. That is supported for a text model's matrices alone, and where "
+            f"{name} is quantized, as {kind}. That is supported for a text model's layers and head alone, and where "
             "config.json has a quantization_config. Set model.source to the 16-bit original."
         )
 

@@ -15,12 +15,19 @@ from runtime.errors import StillframeError
 BLOCK = 64
 # The kernel unpacks the weights again for every four rows, so beyond this a plain product on expanded ones is faster.
 MOST_ROWS = 16
+_UNKNOWN = "This PyTorch lays out four-bit weights in an unknown way. Use dtype=float32."
 
 
 @functools.cache
 def _layout() -> tuple[int, bool]:
     """Bytes are [outputs / block, inputs, block / 2]. Returns the block, and whether a byte holds neighbouring rows."""
-    return {"AVX512": (64, False), "AVX2": (32, False)}.get(torch.backends.cpu.get_cpu_capability(), (64, True))
+    # Asked of PyTorch itself, as the block is four of the processor's vectors: 64 on AVX-512, and 16 on Arm.
+    probe = torch.zeros(BLOCK, 32, dtype=torch.int32, device="cpu")
+    probe[1, 0], probe[0, 1] = 1, 2
+    values: list[int] = torch.ops.aten._convert_weight_to_int4pack_for_cpu(probe, 1).flatten().tolist()
+    if 2 not in values:
+        raise StillframeError(_UNKNOWN)
+    return 2 * values.index(2), values[0] == 1 << 4
 
 
 class CpuInt4(Packed):
@@ -36,7 +43,7 @@ class CpuInt4(Packed):
         convert = torch.ops.aten._convert_weight_to_int4pack_for_cpu
         values = torch.cat([convert(codes.codes[rows].int(), 1) for rows in self.slices()])
         if not torch.equal(self._unpack(values[:BLOCK]), codes.codes[:BLOCK].int()):
-            raise StillframeError("This PyTorch lays out four-bit weights in an unknown way. Use dtype=float32.")
+            raise StillframeError(_UNKNOWN)
         scales = codes.scales.bfloat16().float()
         return {"codes": values, "scales": torch.stack([scales.T, (scales * (8 - codes.zeros)).T], 2).bfloat16()}
 
@@ -63,4 +70,4 @@ class CpuInt4(Packed):
 
     def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
         scale, offset = scales.float().permute(2, 1, 0)[..., None]
-        return ((torch.unflatten(codes, 1, (-1, self.scheme.group)) - 8) * scale + offset).flatten(1)
+        return torch.flatten((torch.unflatten(codes, 1, (-1, self.scheme.group)) - 8) * scale + offset, 1)

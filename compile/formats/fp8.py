@@ -21,19 +21,26 @@ EXACT_ROWS = 16
 def recognise(config: dict[str, Any]) -> Scheme:
     if config.get("fmt", "e4m3") != "e4m3":
         raise ValueError(f"FP8 in {config['fmt']}")
-    if list(blocks := config.get("weight_block_size") or ()) != [BLOCK, BLOCK]:
+    if (blocks := config.get("weight_block_size")) != [BLOCK, BLOCK]:
         raise ValueError(f"FP8 in blocks of {blocks}" if blocks else "FP8 with a scale for each tensor or channel")
     if config.get("activation_scheme", "dynamic") != "dynamic":
         raise ValueError(f"FP8 with {config['activation_scheme']} activation scales")
     return Scheme("fp8", 8, BLOCK)
 
 
+def promise(scheme: Scheme, inputs: int, outputs: int) -> Scheme | None:
+    """What `inspect` is likely to find, before the tensors are at hand."""
+    return None if inputs % BLOCK or outputs % BLOCK else scheme
+
+
 def inspect(tensors: Tensors, stem: str, scheme: Scheme, inputs: int, outputs: int) -> Scheme | None:
     """By its type, as the configs' lists of modules to skip name some that do not exist."""
     if (weight := tensors.spec(f"{stem}.weight")).dtype != "F8_E4M3":
+        if f"{stem}.weight_scale_inv" in tensors:  # There is no telling whether the scales have been applied.
+            raise StillframeError(f"{stem} has FP8 scales, and is {weight.dtype}, not E4M3. Download it again.")
         return None
-    if inputs % BLOCK or outputs % BLOCK:
-        raise StillframeError(f"{stem} is FP8 and not whole blocks of {BLOCK}, which is not supported.")
+    if not promise(scheme, inputs, outputs):
+        raise StillframeError(f"{stem} is FP8 in part blocks of {BLOCK}, which is not supported. Choose another model.")
     shapes = weight.shape, tensors.spec(f"{stem}.weight_scale_inv").shape
     if shapes != ((outputs, inputs), (outputs // BLOCK, inputs // BLOCK)):
         raise StillframeError(f"The FP8 tensors of {stem} do not match config.json. Take both from the same save.")

@@ -19,16 +19,28 @@ _LEAST_GROUP, _MOST_GROUP = 32, 128
 
 def recognise(config: dict[str, Any]) -> Scheme:
     layout = config.get("checkpoint_format") or config.get("format") or "gptq"
-    bits, group = config.get("bits"), config.get("group_size", -1)
     if config.get("is_marlin_format") or layout not in ("gptq", "gptq_v2"):
         raise ValueError(f"GPTQ in the {'marlin' if config.get('is_marlin_format') else layout} format")
-    if bits not in (4, 8):
-        raise ValueError(f"GPTQ at {bits} bits")
     if config.get("pack_dtype", "int32") != "int32":
         raise ValueError(f"GPTQ packed in {config['pack_dtype']}")
-    if not isinstance(group, int) or (group > 0 and group % _LEAST_GROUP):
-        raise ValueError(f"GPTQ in groups of {group}")
-    return Scheme(layout, bits, math.gcd(max(group, 0), _MOST_GROUP), "unread" if config.get("desc_act") else "")
+    overrides = [own for own in (config.get("dynamic") or {}).values() if isinstance(own, dict)]
+    for own in (*(config | own for own in overrides), config):
+        bits, group = own.get("bits"), own.get("group_size", -1)
+        if bits not in (4, 8):
+            raise ValueError(f"GPTQ at {bits} bits")
+        if not isinstance(group, int) or (group > 0 and group % _LEAST_GROUP):
+            raise ValueError(f"GPTQ in groups of {group}")
+    if layout == "gptq" and "gptqmodel:" in str(config.get("meta")):
+        layout = "gptqmodel"
+    group, shuffled = max(group, 0), config.get("desc_act") and not config.get("static_groups")
+    return Scheme(
+        layout, int(config["bits"]), math.gcd(group, _MOST_GROUP), "unread" if shuffled else "", declared_group=group
+    )
+
+
+def promise(scheme: Scheme, inputs: int, outputs: int) -> Scheme | None:
+    """What `inspect` is likely to find, before the tensors are at hand."""
+    return None if inputs % _LEAST_GROUP else replace(scheme, group=math.gcd(scheme.group, inputs))
 
 
 def inspect(tensors: Tensors, stem: str, scheme: Scheme, inputs: int, outputs: int) -> Scheme | None:
@@ -36,13 +48,19 @@ def inspect(tensors: Tensors, stem: str, scheme: Scheme, inputs: int, outputs: i
     if f"{stem}.qweight" not in tensors:
         return None
     weight, zeros, scales = (tensors.spec(f"{stem}.{part}") for part in ("qweight", "qzeros", "scales"))
-    bits, groups = 32 * weight.shape[0] // inputs, scales.shape[0]
+    mismatch = StillframeError(f"The GPTQ tensors of {stem} do not match config.json. Take both from the same save.")
+    if {len(spec.shape) for spec in (weight, zeros, scales)} != {2} or {weight.dtype, zeros.dtype} != {"int32"}:
+        raise mismatch
+    bits, groups = 32 * zeros.shape[1] // outputs, scales.shape[0]
+    expected = [(inputs * bits / 32, outputs), (groups, outputs * bits / 32), (groups, outputs)]
+    if [weight.shape, zeros.shape, scales.shape] != expected:
+        raise mismatch
     if bits not in (4, 8):
         raise StillframeError(f"{stem} is GPTQ at {bits} bits, and only 4 and 8 are supported. Choose another model.")
-    expected = [(inputs * bits // 32, outputs), (groups, outputs * bits // 32), (groups, outputs)]
-    if [weight.shape, zeros.shape, scales.shape] != expected or {weight.dtype, zeros.dtype} != {"int32"}:
-        raise StillframeError(f"The GPTQ tensors of {stem} do not match config.json. Take both from the same save.")
-    members = _members(tensors, stem, inputs, groups)
+    if scheme.order and groups > 1 and f"{stem}.g_idx" not in tensors:
+        raise StillframeError(f"The config has desc_act, and {stem} has no g_idx. Download the checkpoint again.")
+    scheme = replace(scheme, bits=bits)
+    members = _members(tensors, stem, scheme)
     if members.shape != (inputs,) or members.min() < 0 or members.max() >= groups:
         raise StillframeError(f"{stem}.g_idx does not give each input a group. Download the checkpoint again.")
     group = math.gcd(_MOST_GROUP, *members.bincount().tolist())
@@ -51,21 +69,20 @@ def inspect(tensors: Tensors, stem: str, scheme: Scheme, inputs: int, outputs: i
             f"{stem} has GPTQ groups that are not multiples of {_LEAST_GROUP}, which is not supported. "
             "Choose another model."
         )
-    inputs_order = order(tensors, stem)
+    inputs_order = order(tensors, stem, scheme)
     name = "" if (inputs_order.diff() == 1).all() else xxhash.xxh3_64_hexdigest(inputs_order.numpy().tobytes())
-    return replace(scheme, bits=bits, group=group, order=name)
+    return replace(scheme, group=group, order=name)
 
 
-def order(tensors: Tensors, stem: str) -> Tensor:
+def order(tensors: Tensors, stem: str, scheme: Scheme) -> Tensor:
     """The inputs, group by group."""
-    weight, zeros, scales = (tensors.spec(f"{stem}.{part}").shape for part in ("qweight", "qzeros", "scales"))
-    return _members(tensors, stem, weight[0] * scales[1] // zeros[1], scales[0]).argsort(stable=True).int()
+    return _members(tensors, stem, scheme).argsort(stable=True).int()
 
 
 def read(tensors: Tensors, stem: str, scheme: Scheme) -> Codes:
     codes, scales, zeros, members = _read(tensors, stem, scheme)
     if scheme.order:
-        inputs = order(tensors, stem)
+        inputs = order(tensors, stem, scheme)
         codes, members = codes[inputs], members[inputs]
     groups = members[:: scheme.group]
     return Codes(codes.T.contiguous(), scales[groups].T.contiguous(), zeros[groups].T.contiguous())
@@ -84,17 +101,24 @@ def _read(tensors: Tensors, stem: str, scheme: Scheme, device: str = "cpu") -> t
 
     weight, zeros = (tensors.raw(f"{stem}.{part}").to(device) for part in ("qweight", "qzeros"))
     codes, scales = unpack(weight.T).T, tensors.read(f"{stem}.scales").to(device).float()
-    # The first format stores each zero point less one.
+    # The first format stores each zero point less one. GPTQModel subtracts from whole words, where a 0 borrows.
+    if scheme.source == "gptqmodel":
+        zeros = zeros + (0x11111111 if scheme.bits == 4 else 0x01010101)
     points = unpack(zeros).int() + (scheme.source == "gptq")
-    return codes, scales, points, _members(tensors, stem, len(codes), len(scales)).to(device)
+    return codes, scales, points, _members(tensors, stem, scheme).to(device)
 
 
-def _members(tensors: Tensors, stem: str, inputs: int, groups: int) -> Tensor:
+def _members(tensors: Tensors, stem: str, scheme: Scheme) -> Tensor:
     """Each input's group. Some writers leave this out when the groups lie in order."""
     if f"{stem}.g_idx" in tensors:
         return tensors.raw(f"{stem}.g_idx").long()
-    size = inputs // groups if inputs % groups == 0 else 1 << (inputs // groups).bit_length()
-    return torch.arange(inputs) // size
+    inputs = tensors.spec(f"{stem}.qweight").shape[0] * 32 // scheme.bits
+    groups = tensors.spec(f"{stem}.scales").shape[0]
+    # The last group may be short, and a layer may have a size of its own.
+    for size in (scheme.declared_group or inputs, *(1 << n for n in range(inputs.bit_length() + 1))):
+        if math.ceil(inputs / size) == groups:
+            return torch.arange(inputs) // size
+    raise StillframeError(f"{stem} has no g_idx, and groups that config.json does not explain. Download it again.")
 
 
 def stand_in(shape: torch.Size, scheme: Scheme, deviation: float, generator: torch.Generator) -> dict[str, Tensor]:
@@ -103,7 +127,8 @@ def stand_in(shape: torch.Size, scheme: Scheme, deviation: float, generator: tor
     groups = inputs // scheme.group
     words = torch.randint(-(2**31), 2**31, (inputs * bits // 32, outputs), dtype=torch.int32, generator=generator)
     # The codes average half a step below the middle, and so must each output's zero points.
-    points = (middle - torch.arange(groups) % 2 - (scheme.source == "gptq"))[:, None].repeat(1, outputs)
+    points = (middle - torch.arange(groups) % 2 - int(scheme.source != "gptq_v2"))[:, None].repeat(1, outputs)
     zeros = points if bits == 8 else points[:, ::2] | points[:, 1::2] << 4
     scales = torch.full((groups, outputs), deviation * 3**0.5 / middle, dtype=torch.float16)
-    return {"qweight": words, "qzeros": zeros.byte().view(torch.int32), "scales": scales}
+    members = torch.arange(inputs) % groups if scheme.order else torch.arange(inputs) // scheme.group
+    return {"qweight": words, "qzeros": zeros.byte().view(torch.int32), "scales": scales, "g_idx": members.int()}

@@ -18,24 +18,35 @@ from compile.settings import Settings
 from runtime.errors import StillframeError
 
 # By `Scheme.source`. A checkpoint's `quant_method` names the one that recognises it.
-FORMATS: dict[str, Any] = {"fp8": fp8, "gptq": gptq, "gptq_v2": gptq, "rounding": rounding}
+FORMATS: dict[str, Any] = {"fp8": fp8, "gptq": gptq, "gptq_v2": gptq, "gptqmodel": gptq, "rounding": rounding}
 _METHODS = ("fp8", "gptq")
+# The others are those of MLX and of early compressed-tensors.
+_KEYS = ("quantization_config", "quantization", "compression_config")
 
 
 def recognise(config: dict[str, Any]) -> Scheme | None:
     """The scheme that a checkpoint's config declares, if any."""
-    if not (declared := config.get("quantization_config")):
+    sections = (config, config.get("text_config"))
+    found = [section[key] for key in _KEYS for section in sections if isinstance(section, dict) and section.get(key)]
+    if not found:
         return None
+    declared = found[0] if isinstance(found[0], dict) else {"quant_method": f"the bare name {found[0]!r}"}
     try:
-        if (method := declared.get("quant_method")) not in _METHODS:
-            raise ValueError(method or ("MLX's scheme" if "group_size" in declared else "a scheme with no name"))
-        scheme: Scheme = FORMATS[method].recognise(declared)
+        if (method := str(declared.get("quant_method") or _unnamed(declared))).lower() not in _METHODS:
+            raise ValueError(method)
+        scheme: Scheme = FORMATS[method.lower()].recognise(declared)
     except ValueError as name:
         raise StillframeError(
             f"The checkpoint is quantized with {name}, which is not supported. Set model.source to a block FP8 or a "
             "GPTQ one, or to the 16-bit original with quantize=int8 or int4."
         ) from None
     return scheme
+
+
+def _unnamed(declared: dict[str, Any]) -> str:
+    if declared.keys() & {"load_in_4bit", "load_in_8bit"}:
+        return "bitsandbytes"
+    return "MLX's scheme" if "group_size" in declared else "a scheme with no name"
 
 
 def choose_packing(
@@ -49,9 +60,11 @@ def choose_packing(
             continue
         schemes = []
         for stem, outputs in zip(model.text.sources(path, model.TEXT_ROOT), matrix.parts, strict=True):
-            scheme = declared if path != head else None
-            if declared and tensors:
+            scheme = None
+            if declared and tensors and path != "embedding":
                 scheme = FORMATS[declared.source].inspect(tensors, stem, declared, matrix.inputs, outputs)
+            elif declared and path != head:
+                scheme = FORMATS[declared.source].promise(declared, matrix.inputs, outputs)
             if not scheme and settings.quantize != "none" and (path == head or not declared):
                 scheme = rounding.scheme_for(int(settings.quantize.removeprefix("int")), matrix.inputs)
             schemes.append(scheme and replace(scheme, activations=_activations(scheme, outputs, settings, device)))
@@ -104,13 +117,14 @@ def pack_matrix(
     elif scheme is None:
         yield "weight", tensors.read(f"{stems[0]}.weight")
     elif isinstance(matrix, Reordered):
-        yield "order", FORMATS[scheme.source].order(tensors, stems[0])
+        yield "order", FORMATS[scheme.source].order(tensors, stems[0], scheme)
         yield from ((f"inner.{name}", tensor) for name, tensor in pack_matrix(matrix.inner, stems, schemes, tensors))
     else:
         assert isinstance(matrix, Packed)
-        codes = Codes.join([FORMATS[scheme.source].read(tensors, stem, scheme) for stem in stems])
-        if codes.codes.shape != (matrix.outputs, matrix.inputs):
-            raise StillframeError(f"The checkpoint's {stems[0]} does not match config.json. Take both from one save.")
-        if not codes.scales.isfinite().all():
-            raise StillframeError(f"The checkpoint's weights for {stems[0]} are not finite. Download it again.")
-        yield from matrix.encode(codes).items()
+        parts = [FORMATS[scheme.source].read(tensors, stem, scheme) for stem in stems]
+        for stem, outputs, part in zip(stems, matrix.parts, parts, strict=True):
+            if part.codes.shape != (outputs, matrix.inputs):
+                raise StillframeError(f"The checkpoint's {stem} does not match config.json. Take both from one save.")
+            if not part.scales.isfinite().all():
+                raise StillframeError(f"The checkpoint's weights for {stem} are not finite. Download it again.")
+        yield from matrix.encode(Codes.join(parts)).items()

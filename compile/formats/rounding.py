@@ -13,6 +13,7 @@ _GROUPS = {8: (128, 64, 32), 4: (64, 32)}
 # A group's range is tried at these shares of its extremes: clipping an outlier gives the rest finer steps.
 _CLIPS = {8: (1.0,), 4: (1.0, 0.95, 0.9, 0.85)}
 _CHUNK = 1 << 20
+_FINEST = 2.0**-24
 
 
 def scheme_for(bits: int, inputs: int) -> Scheme:
@@ -24,6 +25,8 @@ def scheme_for(bits: int, inputs: int) -> Scheme:
 
 def read(tensors: Tensors, stem: str, scheme: Scheme) -> Codes:
     weight, device = tensors.read(f"{stem}.weight"), "cuda" if torch.cuda.is_available() else "cpu"
+    if weight.dim() != 2:
+        raise StillframeError(f"The checkpoint's {stem} is not a matrix. Download it again.")
     rows = max(1, _CHUNK * (1 if device == "cpu" else 16) // weight.shape[1])
     return Codes.join([_round(part.to(device), scheme) for part in weight.split(rows)])
 
@@ -38,8 +41,9 @@ def _round(weight: Tensor, scheme: Scheme) -> Codes:
 
     tried = []
     for clip in _CLIPS[scheme.bits]:
-        # On FP16's grid too, which the GPU's kernels multiply in.
-        scales = ((high - low) * clip / top).clamp(min=2.0**-24).bfloat16().half().float()
+        # Never rounded down, which would clip the extremes. On FP16's grid too, which the GPU's kernels multiply in.
+        scales = ((high - low) * clip / top * (1 + 2.0**-8)).bfloat16().float()
+        scales = ((scales / _FINEST).ceil().clamp(min=1) * _FINEST).half().float()
         zeros = (-low * clip / scales).round().clamp(0, top)
         errors = codes(scales, zeros).sub_(zeros).mul_(scales).sub_(groups).square_().sum(2, keepdim=True)
         tried.append((errors, scales, zeros))

@@ -5,7 +5,7 @@ from msgspec import Struct
 
 class Scheme(Struct, frozen=True):
     source: str
-    """The format that reads it: a name in `compile.formats.FORMATS`."""
+    """The format that reads it: a name in `compile.formats.packing.FORMATS`."""
     bits: int
     group: int
     """The neighbouring inputs that share a scale."""
@@ -13,6 +13,8 @@ class Scheme(Struct, frozen=True):
     """Set if its inputs must be reordered to bring each group together. Equal orders have equal names."""
     activations: str = ""
     """The type that its kernel rounds the input to, where that is narrower than the package's own may be."""
+    declared_group: int = 0
+    """The config's own group size, if it has one. `group` divides it."""
 
     @property
     def title(self) -> str:

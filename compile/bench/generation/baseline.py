@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from compile.bench.baseline import Baseline, open_frame
+from compile.bench.baseline import Baseline, baseline_notes, open_frame
 from compile.bench.generation.load import Stream, drive
 from compile.bench.generation.requests import Chat
 from compile.bench.generation.results import Measured
@@ -65,4 +65,6 @@ class Generating:
 def measure(trial: Trial, checkpoint: Path, compiled: bool, started: float) -> Measured:
     trial = replace(trial, new_tokens=min(trial.new_tokens, _MOST_TOKENS), batches=[1])
     with gpu_gauge(trial.package.manifest.device) as free, Meter(os.getpid(), free, free()) as meter:
-        return drive(trial, Generating(trial, checkpoint, compiled), meter, started, follows_up=False)
+        measured = drive(trial, Generating(trial, checkpoint, compiled), meter, started, follows_up=False)
+    measured.notes += baseline_notes(trial.package)
+    return measured

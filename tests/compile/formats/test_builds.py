@@ -1,0 +1,140 @@
+"""Whole builds, against transformers on the twin that the test wrote."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from compile import hardware
+from compile.bench.__main__ import main as bench
+from compile.bench.flops import count_weights, weight_shapes
+from compile.formats import gptq as reader
+from compile.models import build_model
+from compile.verify import accuracy
+from runtime import Engine
+from runtime.errors import PackageError, StillframeError
+from runtime.package.folder import Package
+from tests.support import tiny
+from tests.support.quantized import FP8, GPTQ, fp8, gptq, read_weights, write_copy, write_quantized
+from tests.support.reference import TextTransformers, Transformers, frame, reply_error, reply_ids, user
+from tests.support.stepping import Stepper
+
+SMALL = ("shapes.images=[256x256]",)
+CHAT = ("workload=chat", "shapes.context=320", "shapes.batch=1", *SMALL)
+QUESTION = user("Is the door open, or is it shut?")
+
+
+def assert_generates_alike(built, reference, messages):
+    # Left alone, a random model soon repeats one token.
+    reply = Stepper(built.folder).reply(messages, 16, repetition_penalty=2.0)
+    ids, rows = reference.generate(messages, 16, repetition_penalty=2.0)
+    assert reply_ids(reply) == ids and reply_error(reply, rows) < 1e-4
+
+
+def mixed(stem, weight):
+    """Queries, keys and values are each packed their own way, and the layers differ."""
+    if "k_proj" in stem:
+        return None
+    bits = 8 if "v_proj" in stem or "1.mlp" in stem else 4
+    return gptq(weight, bits, 64, False, "gptq_v2", order=1 if "q_proj" in stem or stem == "lm_head" else None)
+
+
+MIXED = GPTQ | {"checkpoint_format": "gptq_v2", "sym": False, "desc_act": True, "group_size": 64}
+
+
+def test_gptq_of_every_kind_at_once_generates_as_its_twin_does(original, tmp_path):
+    source, twin = write_quantized(original, tmp_path, MIXED, mixed, head=lambda weight: mixed("lm_head", weight))
+    built = tiny.build_inline(source, tmp_path / "package", *CHAT)
+    assert (built.manifest.packed, built.manifest.activations) == (("GPTQ Int4", "GPTQ Int8"), "")
+    assert_generates_alike(built, TextTransformers(twin), QUESTION)
+
+
+def test_fp8_declared_in_the_text_config_generates_about_a_picture_as_its_twin_does(seeing, tmp_path):
+    source, twin = write_quantized(seeing, tmp_path, None, lambda _, weight: fp8(weight, torch.bfloat16))
+    text = json.loads((source / "config.json").read_text())["text_config"] | {"quantization_config": FP8}
+    built = tiny.build_inline(write_copy(source, tmp_path / "nested", text_config=text), tmp_path / "package", *CHAT)
+    assert built.manifest.packed == ("FP8",)
+    assert_generates_alike(built, Transformers(twin), user(frame(256, 256), "What is here?"))
+
+
+@pytest.fixture(scope="module")
+def folders(seeing, tmp_path_factory):
+    """A score package and its twin."""
+    folder = tmp_path_factory.mktemp("score")
+    source, twin = write_quantized(seeing, folder, MIXED, mixed)
+    return tiny.build_inline(source, folder / "package", *SMALL, "shapes.text_tokens=64").folder, twin
+
+
+class TestAScorePackage:
+    def test_scores_as_its_twin_does(self, folders):
+        with Engine.load(folders[0]) as engine:
+            assert Transformers(folders[1]).distance(engine, user(frame(256, 256), "Is it dark?")) < 1e-4
+
+    def test_has_the_plain_models_arithmetic(self, folders, seeing, plan):
+        planned = plan(seeing, "workload=score")
+        plain = build_model(planned.config, planned.processor, "float32").named_parameters()
+        found = weight_shapes(Package.open(folders[0]))
+        assert {name: shape for name, shape in found.items() if not name.endswith(("scales", "order"))} == {
+            name: parameter.shape for name, parameter in plain
+        }
+
+    def test_is_not_compared_with_transformers(self, folders, capsys):
+        with tiny.inline_children(), pytest.raises(SystemExit, match="Nothing could be measured"):
+            bench([str(folders[0]), "--engines", "transformers"])
+        assert "was skipped. transformers needs other libraries to run GPTQ Int4 and" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def built(original, tmp_path_factory):
+    return tiny.build_inline(original, tmp_path_factory.mktemp("rounded") / "package", *CHAT, "quantize=int4")
+
+
+class TestQuantize:
+    @pytest.fixture
+    def twin(self, original, packaged, tmp_path):
+        rounded = {name: x.contiguous() for name, x in packaged(original, "quantize=int4").matrices().items()}
+        return TextTransformers(write_copy(original, tmp_path / "twin", read_weights(original) | rounded))
+
+    def test_generates_as_its_twin_does(self, built, twin):
+        assert built.manifest.packed == ("Int4",)
+        assert_generates_alike(built, twin, QUESTION)
+
+    @torch.no_grad()
+    def test_reports_its_cost(self, built, original, twin):
+        ids = torch.tensor([twin.tokenizer.encode(accuracy._TEXT)[:512]])
+        p, q = (each.model(ids).logits[0].log_softmax(-1) for each in (TextTransformers(original), twin))
+        cost = json.loads((built.folder / "verification.json").read_text())["verdict"]["cost"]
+        agreement = np.mean((p.argmax(1) == q.argmax(1)).numpy())
+        assert cost["tokens"] == 512 and 0 < agreement < 1
+        assert cost["kl_divergence"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=1e-3)
+        assert cost["top1_agreement"] == pytest.approx(agreement)
+
+    def test_is_compared_with_the_original_under_a_note(self, built, original, capsys):
+        with tiny.inline_children():
+            bench([str(built.folder), "--engines", "transformers", "--duration", "0.01", "--new-tokens", "2"])
+        assert "Note: transformers ran the original weights in float32, not Int4 ones." in capsys.readouterr().out
+        weights = sum(x.numel() for x in read_weights(original).values())
+        assert count_weights(Package.open(built.folder)) == pytest.approx(weights, rel=0.03)
+
+
+def test_the_cpus_int4_kernel_verifies_is_named_and_is_bound_to_its_instructions(int4, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_cpuinfo", str)
+    built = tiny.build_inline(int4[0], tmp_path / "package", *CHAT, "dtype=auto", "quantize=int4")
+    manifest = built.manifest
+    assert (manifest.packed, manifest.dtype, manifest.activations) == (("GPTQ Int4", "Int4"), "float32", "bfloat16")
+    assert any(
+        b"_weight_int4pack_mm_for_cpu" in (built.folder / k.file).read_bytes() for k in manifest.kernels.values()
+    )
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "VSX")
+    with pytest.raises(PackageError, match=r"vector instructions .*Rebuild it on this machine: python -m compile"):
+        Engine.load(built.folder)
+
+
+def test_zero_points_off_by_one_fail_verification_even_at_eight_bits_in_bf16(original, tmp_path, monkeypatch):
+    source, _ = write_quantized(original, tmp_path, GPTQ | {"bits": 8}, lambda _, weight: gptq(weight, 8))
+    read = reader.read
+    monkeypatch.setattr(reader, "read", lambda *given: (codes := read(*given))._replace(zeros=codes.zeros - 1))
+    with pytest.raises(StillframeError, match="verification failed"):
+        tiny.build_inline(source, tmp_path / "package", *CHAT, "dtype=bfloat16")
+    assert not (tmp_path / "package").exists()

@@ -1,0 +1,102 @@
+"""Quantized checkpoints and their dequantized twins, written from the formulas. They share no code with the readers."""
+
+import json
+import random
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+# Whole blocks of FP8, and a last group of 256 that is short.
+WIDTHS = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 64, "num_hidden_layers": 2}
+
+
+def words(values, bits):
+    """Lowest bits first."""
+    count = 32 // bits
+    starts = range(0, len(values), count)
+    return [sum(value << bits * n for n, value in enumerate(values[start : start + count])) for start in starts]
+
+
+def int32(rows):
+    return torch.tensor([[(word + 2**31) % 2**32 - 2**31 for word in row] for row in rows], dtype=torch.int32)
+
+
+def gptq(weight, bits=4, group=128, sym=True, layout="gptq", order=None, g_idx=True):
+    """The stored tensors, and the weight that they stand for. `order` seeds a shuffle of the inputs."""
+    inputs, top = weight.shape[1], 2**bits - 1
+    members = [i // (group if group > 0 else inputs) for i in range(inputs)]
+    if order is not None:
+        random.Random(order).shuffle(members)
+    groups = [[i for i in range(inputs) if members[i] == g] for g in range(max(members) + 1)]
+    rows = weight.tolist()
+    peaks = [[max(abs(row[i]) for i in inside) for row in rows] for inside in groups]
+    scales = (torch.tensor(peaks) * 2 / top).half()
+    # Asymmetric zero points need not suit the weights: they only have to differ from their neighbours.
+    draw, middle, steps = random.Random(0), (top + 1) // 2, scales.tolist()
+    zeros = [[middle if sym else middle + draw.randint(-3, 3) for _ in rows] for _ in groups]
+    codes, plain = [], []
+    for o, row in enumerate(rows):
+        codes.append([min(top, max(0, round(row[i] / steps[g][o]) + zeros[g][o])) for i, g in enumerate(members)])
+        plain.append([steps[g][o] * (codes[o][i] - zeros[g][o]) for i, g in enumerate(members)])
+    stored = {
+        "qweight": int32(words(row, bits) for row in codes).T.contiguous(),
+        "qzeros": int32(words([zero - (layout == "gptq") for zero in row], bits) for row in zeros),
+        "scales": scales,
+    }
+    return stored | ({"g_idx": torch.tensor(members, dtype=torch.int32)} if g_idx else {}), torch.tensor(plain)
+
+
+def e4m3(code):
+    sign, exponent, fraction = code >> 7, code >> 3 & 15, code & 7
+    return (-1) ** sign * (fraction / 8 * 2**-6 if exponent == 0 else (1 + fraction / 8) * 2 ** (exponent - 7))
+
+
+def fp8(weight, scale_dtype=torch.float32):
+    """Every finite code, at random, under scales that give about the weight's own size."""
+    (outputs, inputs), draw = weight.shape, random.Random(weight[0, 0].item())
+    finite, size = [code for code in range(256) if code & 127 != 127], weight.float().std().item() / 100
+    values = {code: e4m3(code) for code in finite}
+    codes = [draw.choices(finite, k=inputs) for _ in range(outputs)]
+    blocks = [[size * draw.uniform(0.5, 1.5) for _ in range(inputs // 128)] for _ in range(outputs // 128)]
+    scales = torch.tensor(blocks).to(scale_dtype)
+    steps = scales.tolist()
+    plain = [[values[code] * steps[o // 128][i // 128] for i, code in enumerate(row)] for o, row in enumerate(codes)]
+    stored = torch.tensor(codes, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    return {"weight": stored, "weight_scale_inv": scales}, torch.tensor(plain)
+
+
+def read_weights(folder):
+    return {name: x for path in sorted(folder.glob("*.safetensors")) for name, x in load_file(path).items()}
+
+
+def write_copy(source, folder, tensors=None, **config):
+    """The checkpoint with other weights, or other keys in its config."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    tensors = read_weights(source) if tensors is None else tensors
+    save_file({name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config))
+    return folder
+
+
+def write_quantized(source, folder, declared, write, head=None):
+    """The checkpoint and its twin. `write(stem, weight)` gives what `gptq` does, or None to leave a projection alone.
+
+    `head(weight)` quantizes the head, which is then untied in the twin.
+    """
+    stored, plain = read_weights(source), read_weights(source)
+    for name, weight in plain.items():
+        stem = name.removesuffix(".weight")
+        if ".layers." in name and stem.endswith("_proj") and (written := write(stem, weight)):
+            del stored[name]
+            stored |= {f"{stem}.{part}": x for part, x in written[0].items()}
+            plain[name] = written[1]
+    if head:
+        parts, plain["lm_head.weight"] = head(next(x for name, x in plain.items() if "embed_tokens" in name))
+        stored |= {f"lm_head.{part}": x for part, x in parts.items()}
+    return (
+        write_copy(source, folder / "quantized", stored, quantization_config=declared),
+        write_copy(source, folder / "twin", plain, **({"tie_word_embeddings": False} if head else {})),
+    )
