@@ -23,6 +23,7 @@ from runtime.http.decisions import decide
 from runtime.http.delivery import Delivery
 from runtime.http.failures import error_response
 from runtime.http.metrics import Metrics
+from runtime.http.page import page_routes
 from runtime.http.relay import Pacer, Relay
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder
@@ -52,6 +53,7 @@ def create_app(responder: Responder) -> Starlette:
         message = f"There is no {request.method} {request.scope['path']}. The routes are {listed}."
         return error_response(HTTPException(error.status_code, message, error.headers))
 
+    routes += page_routes(responder)
     return Starlette(routes=routes, exception_handlers={HTTPException: no_route}, lifespan=service.lifespan)
 
 
