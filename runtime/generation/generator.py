@@ -44,6 +44,8 @@ class Generator:
         self.scheduler = Scheduler(slots, places // at.PAGE, prefill.size)
         self.seconds: dict[str, float] = defaultdict(float)
         """The device's time so far, by kind of program."""
+        self.steps = self.rows = self.tokens = self.padding = 0
+        """The steps so far, and their sequences, real tokens and tokens of padding."""
         self._executor, self._features = executor, Features(executor)
         self._batcher = Batcher(executor, self._features, vocabulary)
 
@@ -57,7 +59,10 @@ class Generator:
     def launch(self) -> _Step | None:
         if not (chunks := self.scheduler.plan(self._features.reach)):
             return None
-        launch = self._executor.launch(*self._batcher.arrays(chunks), ["drawn"])
+        program, arrays = self._batcher.arrays(chunks)
+        launch, size = self._executor.launch(program, arrays, ["drawn"]), sum(c.stop - c.start for c in chunks)
+        self.steps, self.rows = self.steps + 1, self.rows + len(chunks)
+        self.tokens, self.padding = self.tokens + size, self.padding + program.size - size
         return _Step(self, chunks, [*self._features.end_step(), launch])
 
     def close(self) -> None:
