@@ -25,6 +25,7 @@ from runtime.http.failures import error_response
 from runtime.http.metrics import Metrics
 from runtime.http.page import page_routes
 from runtime.http.relay import Pacer, Relay
+from runtime.http.settings import Settings
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder
 
@@ -35,9 +36,9 @@ _Handler = Callable[[Responder, bytearray, Reserve, Relay], Response | Delivery]
 _MAX_WORKERS = 8
 
 
-def create_app(responder: Responder) -> Starlette:
+def create_app(responder: Responder, settings: Settings | None = None) -> Starlette:
     """An ASGI application that answers from `responder`, which stays the caller's to close."""
-    service = _Service(responder)
+    service = _Service(responder, settings or Settings())
     routes = [
         service.post("/v1/decisions", decide),
         service.post("/v1/chat/completions", complete_chat),
@@ -68,8 +69,8 @@ class _Endpoint:
 
 
 class _Service:
-    def __init__(self, responder: Responder) -> None:
-        self._responder = responder
+    def __init__(self, responder: Responder, settings: Settings) -> None:
+        self._responder, self._settings = responder, settings
         self._metrics = Metrics()
         self._workers = ThreadPoolExecutor(min(_MAX_WORKERS, (os.cpu_count() or 1) + 2), "stillframe-request")
         self._bodies = BodyReader()
