@@ -1,8 +1,9 @@
-"""Measures a package's rate, latency and memory, beside transformers and the hardware's floor."""
+"""Measures a package's rate, latency and memory, beside transformers and the hardware's floor, or under load."""
 
 import argparse
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,15 +14,22 @@ from compile.bench.engines import ENGINES, run_engines, step
 from compile.bench.generation.trial import NEW_TOKENS, plan_trial
 from compile.bench.generation.trial import Trial as GenerationTrial
 from compile.bench.requests import TEXT_TOKENS, make_requests
+from compile.bench.traffic import tables as traffic_tables
+from compile.bench.traffic.runs import run_rates
+from compile.bench.traffic.trial import Size, count_arrivals, plan_offers
+from compile.bench.traffic.trial import Trial as TrafficTrial
 from compile.bench.trial import Trial, read_built_settings
 from compile.progress import Progress
 from runtime import memory
 from runtime.command import command
 from runtime.errors import StillframeError
+from runtime.inputs.layouts.text import TextLayout
+from runtime.inputs.pictures import MAX_PIXELS
 from runtime.inputs.prompts import Prompter
 from runtime.package.folder import Package, last_built
 
 _MOST_CLIENTS = 8
+_CORES_A_PROCESS = 4
 
 
 @command
@@ -29,14 +37,47 @@ def main(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     package = Package.open(last_built() if options.folder is None else options.folder)
     width, height = read_built_settings(package)["shapes"]["images"][0]
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    if options.new_tokens and not package.manifest.limits.context:
+        raise StillframeError("A score package gives one token. Leave --new-tokens out, or rebuild with workload=chat.")
+    if options.rates:
+        _offer_rates(_traffic(package, (width, height), options), options.json, console)
+        return
     trial = (_generation if package.manifest.limits.context else _scoring)(package, (width, height), options)
     memory.trim()  # The tokenizer's memory, which a small board's engines need.
     for report in run_engines(trial, options.engines, Progress()):
-        if options.json:  # After each engine, so that a run that is cut short keeps what it has.
-            options.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-    step(trial, "tables", "show")(report, Console(markup=False, highlight=False, soft_wrap=True))
+        _save(report, options.json)
+    step(trial, "tables", "show")(report, console)
     if not (report.engines or report.floor):
         raise StillframeError("Nothing could be measured. The notes above say why.")
+
+
+def _offer_rates(trial: TrafficTrial, file: Path | None, console: Console) -> None:
+    memory.trim()
+    for report in run_rates(trial, Progress()):
+        _save(report, file)
+    traffic_tables.show(report, console)
+    if not report.runs:
+        raise StillframeError("Nothing could be measured. The notes above say why.")
+
+
+def _save(report: msgspec.Struct, file: Path | None) -> None:
+    """After each engine or rate, so that a run that is cut short keeps what it has."""
+    if file:
+        file.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+
+
+def _traffic(package: Package, camera: Size, options: argparse.Namespace) -> TrafficTrial:
+    named = [(size, rate) for size, rate in options.rates if size]
+    if (options.image or named) and isinstance(package.manifest.model.layout, TextLayout):
+        raise StillframeError("This package reads text alone. Leave out --image, and the sizes in --rates.")
+    for _, rate in options.rates:
+        count_arrivals(rate, options.duration)
+    rates = [(size, rate) for size in options.image or [camera] for own, rate in options.rates if not own] + named
+    new_tokens = (options.new_tokens or NEW_TOKENS) if package.manifest.limits.context else 1
+    clients = options.clients or min(_MOST_CLIENTS, max(1, len(os.sched_getaffinity(0)) // _CORES_A_PROCESS))
+    offers = plan_offers(package, rates, options.text_tokens, new_tokens)
+    return TrafficTrial(package, offers, options.duration, new_tokens, options.max_wait, clients)
 
 
 def _scoring(package: Package, size: tuple[int, int], options: argparse.Namespace) -> Trial:
@@ -45,8 +86,6 @@ def _scoring(package: Package, size: tuple[int, int], options: argparse.Namespac
             "A score package is measured on camera frames, and this one reads text alone. "
             "Rebuild it with workload=chat, and measure that."
         )
-    if options.new_tokens:
-        raise StillframeError("A score package gives one token. Leave --new-tokens out, or rebuild with workload=chat.")
     requests = make_requests(Prompter(package), size, options.text_tokens)
     # A CPU that runs the model has no cores to spare for more than the next frame.
     clients = 2 if package.manifest.device == "cpu" else min(_MOST_CLIENTS, len(os.sched_getaffinity(0)) + 2)
@@ -65,15 +104,30 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="stillframe-bench", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("folder", nargs="?", help="the package (default: the one built last)")
-    add("--engines", default=",".join(ENGINES), metavar="A,B", help="which to run (default: %(default)s)")
+    add("--engines", metavar="A,B", help=f"which to run (default: {','.join(ENGINES)})")
     add("--duration", type=float, default=20, metavar="SECONDS", help="of each sustained run (default: %(default)s)")
     add("--text-tokens", type=int, metavar="N", help=f"in a request, with the template (default: {TEXT_TOKENS})")
     add("--new-tokens", type=int, metavar="N", help=f"in a reply, if the package generates (default: {NEW_TOKENS})")
     add("--clients", type=int, metavar="N", help=f"at once (default: up to {_MOST_CLIENTS} on a GPU, 2 on a CPU)")
     add("--soak", type=int, default=0, metavar="N", help="also measure the server's growth over N varied requests")
     add("--json", type=Path, metavar="FILE", help="also write the figures there")
+    add = parser.add_argument_group(
+        "load mode", "Open-loop arrivals at a server, from --clients processes."
+    ).add_argument
+    add("--rates", type=_rates, action="extend", metavar="R,WxH@R", help="requests a second, each for --duration")
+    add("--image", type=_sizes, action="extend", metavar="WxH,WxH", help="for rates with no size (default: the first)")
+    add("--max-wait", type=float, metavar="SECONDS", help="passed to the server")
     options = parser.parse_args(arguments)
-    options.engines = [name.strip() for name in options.engines.split(",")] + ["http"] * bool(options.soak)
+    if options.rates and (options.engines is not None or options.soak):
+        parser.error("--rates measures the server alone. Leave out --engines and --soak.")
+    if not options.rates and (options.image or options.max_wait is not None):
+        parser.error("--image and --max-wait belong to the load mode. Give --rates too.")
+    if options.image and all(size for size, _ in options.rates):
+        parser.error("every rate has a size of its own. Leave --image out.")
+    if options.max_wait is not None and not 0 < options.max_wait < math.inf:
+        parser.error("--max-wait takes a number of seconds above 0.")
+    engines = ENGINES if options.engines is None else options.engines.split(",")
+    options.engines = [name.strip() for name in engines] + ["http"] * bool(options.soak)
     if unknown := [name for name in options.engines if name not in ENGINES]:
         parser.error(f"there is no engine {unknown[0]!r}. Use {', '.join(ENGINES)}.")
     if not 0 < options.duration < math.inf:
@@ -83,6 +137,29 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if options.new_tokens is not None and options.new_tokens < 2:
         parser.error("--new-tokens takes 2 or more, as time is measured between tokens.")
     return options
+
+
+def _sizes(text: str) -> list[Size]:
+    sizes = []
+    for item in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,5})\s*[xX×]\s*(\d{1,5})\s*", item)
+        width, height = map(int, found.groups()) if found else (0, 0)
+        if not (min(width, height) >= 32 and max(width, height) <= 65500 and width * height <= MAX_PIXELS):
+            raise argparse.ArgumentTypeError(
+                f"{item!r} is not a size from 32x32 to {MAX_PIXELS // 10**6} megapixels. Write one as 1280x720."
+            )
+        sizes.append((width, height))
+    return sizes
+
+
+def _rates(text: str) -> list[tuple[Size | None, float]]:
+    rates = []
+    for item in text.split(","):
+        size, _, rate = item.rpartition("@")
+        if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", rate):
+            raise argparse.ArgumentTypeError(f"{item!r} is not a rate. Write one as 30, or with a size as 1280x720@30.")
+        rates.append((_sizes(size)[0] if size else None, float(rate)))
+    return rates
 
 
 if __name__ == "__main__":

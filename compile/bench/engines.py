@@ -26,6 +26,7 @@ from runtime.board.sensors import read_sensors
 from runtime.board.system import is_jetson, read_board
 from runtime.errors import StillframeError
 from runtime.memory import available_bytes, gigabytes
+from runtime.package.folder import Package
 
 Trial = ScoringTrial | GenerationTrial
 Report = ScoringReport | GenerationReport
@@ -40,7 +41,7 @@ _find_checkpoint = Step("bench.baseline", "find_checkpoint")
 
 def run_engines(trial: Trial, names: Sequence[str], progress: Progress) -> Iterator[Report]:
     """Yields the report so far, before the first engine and after each. One that fails becomes a note."""
-    report = _begin(trial)
+    report = trial.begin(**describe_setting(trial.package, trial.duration))
     yield report
     with tempfile.TemporaryDirectory(prefix="stillframe-bench-") as work:
         for name in (name for name in ENGINES if name in names):
@@ -94,19 +95,20 @@ def _check_memory(trial: Trial, needed: int) -> None:
         )
 
 
-def _begin(trial: Trial) -> Report:
-    manifest = trial.package.manifest
-    return trial.begin(
-        model=manifest.model.title,
-        hardware=_hardware(manifest.device),
-        jetson=is_jetson(),
-        power_mode=read_sensors().power_mode,
-        device=manifest.device,
-        dtype=manifest.dtype,
-        backends=sorted(manifest.bindings),
-        weights_mib=weight_bytes(trial.package) / MIB,
-        duration_seconds=trial.duration,
-    )
+def describe_setting(package: Package, duration: float) -> dict[str, Any]:
+    """The fields of a `Setting` that no request decides."""
+    manifest = package.manifest
+    return {
+        "model": manifest.model.title,
+        "hardware": _hardware(manifest.device),
+        "jetson": is_jetson(),
+        "power_mode": read_sensors().power_mode,
+        "device": manifest.device,
+        "dtype": manifest.dtype,
+        "backends": sorted(manifest.bindings),
+        "weights_mib": weight_bytes(package) / MIB,
+        "duration_seconds": duration,
+    }
 
 
 def _hardware(device: str) -> str:

@@ -33,7 +33,7 @@ class Requests:
         return self.frames[n % len(self.frames)]
 
     def question(self, words: int | None = None) -> str:
-        return f"Is{self._text(self.words if words is None else words)}?"
+        return draw_question(self.dice, self.vocabulary, self.words if words is None else words)
 
     def instruction(self, words: int) -> str:
         return f"Note{self._text(words)}."
@@ -66,6 +66,10 @@ def make_requests(prompter: Prompter, size: tuple[int, int], text_tokens: int | 
 def one_token_words(prompter: Prompter) -> list[str]:
     spaced = [f" {word}" for word in _WORDS.split()]
     return [word for word in spaced if len(prompter.tokenizer.encode_text(word)) == 1]
+
+
+def draw_question(dice: random.Random, vocabulary: list[str], words: int) -> str:
+    return f"Is{''.join(dice.choices(vocabulary, k=words))}?"
 
 
 def draw_jpeg(size: tuple[int, int], seed: int) -> bytes:

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,9 @@ _PATIENCE = 600
 
 
 @contextlib.contextmanager
-def serve(package: Package, children: Children) -> Iterator[tuple[httpx.Client, Meter, float]]:
+def serve(
+    package: Package, children: Children, flags: Sequence[str] = ()
+) -> Iterator[tuple[httpx.Client, Meter, float]]:
     """Yields a client, the server's meter, and `time.monotonic()` just before the server was started."""
     device, unlimited = package.manifest.device, httpx.Limits(max_connections=None)
     # A proxy named in the environment must not come between the clients and a local server.
@@ -34,7 +36,7 @@ def serve(package: Package, children: Children) -> Iterator[tuple[httpx.Client, 
         if (baseline := free()) is not None and not is_jetson():
             baseline = children.alone(free_beside_context, device)
         started = time.monotonic()
-        with _server(package.folder, children.log) as server, Meter(server.pid, free, baseline) as meter:
+        with _server(package.folder, flags, children.log) as server, Meter(server.pid, free, baseline) as meter:
             client.base_url = httpx.URL(_wait_for_url(server, children.log))
             yield client, meter, started
 
@@ -56,8 +58,8 @@ def image_part(frame: bytes) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _server(folder: Path, log: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    command = [sys.executable, "-m", "runtime.serve", str(folder.absolute()), "--port", "0"]
+def _server(folder: Path, flags: Sequence[str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    command = [sys.executable, "-m", "runtime.serve", str(folder.absolute()), "--port", "0", *flags]
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:
             yield server

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageChops
 
-from compile.bench.requests import one_token_words
+from compile.bench.requests import draw_question, one_token_words
 from compile.frames import encode_jpeg
 from runtime.errors import StillframeError
 from runtime.generation.columns import PAGE
@@ -61,14 +61,14 @@ class Prompts:
 
     def check(self, prompt_tokens: int, cached_tokens: int) -> None:
         """Refuses a reply that took less work. The few words on the lead's last page may repeat by chance."""
-        if prompt_tokens != self.tokens or cached_tokens >= self.lead + PAGE:
+        if prompt_tokens != self.tokens or cached_tokens >= self.lead + (1 if self.picture else PAGE):
             raise StillframeError(
                 f"A prompt had {prompt_tokens} tokens, {cached_tokens} of them cached, and not {self.tokens} with only "
                 "the template's lead cached, so its time would mislead. Check the checkpoint's chat template."
             )
 
     def _question(self, words: int) -> str:
-        return f"Is{''.join(self.dice.choices(self.vocabulary, k=words))}?"
+        return draw_question(self.dice, self.vocabulary, words)
 
 
 def shortest_prompts(prompter: Prompter, picture: Image.Image | None) -> Prompts:

@@ -51,21 +51,7 @@ def plan_trial(
     package: Package, size: tuple[int, int], duration: float, text_tokens: int | None, new_tokens: int
 ) -> Trial:
     manifest, prompter = package.manifest, Prompter(package)
-    shortest = shortest_prompts(prompter, draw_picture(*size) if prompter.layout.max_tokens else None)
-    least, context = shortest.text_tokens, manifest.limits.context
-    most = context - shortest.image_tokens - max(new_tokens, _FOLLOW_UP_TOKENS)
-    if most < least:
-        raise StillframeError(
-            f"A context of {context} tokens has no room for a prompt of {shortest.tokens} and a reply of "
-            f"{max(new_tokens, _FOLLOW_UP_TOKENS)}. Lower --new-tokens, or rebuild with a larger shapes.context."
-        )
-    wanted = max(least, min(TEXT_TOKENS, most)) if text_tokens is None else text_tokens
-    if not least <= wanted <= most:
-        raise StillframeError(
-            f"Beside a reply of {new_tokens} tokens, a request to this package has {least} to {most} tokens of text, "
-            f"not {wanted}. Give --text-tokens a number in that range."
-        )
-    reference = batched = replace(shortest, text_tokens=wanted)
+    reference = batched = fit_prompts(package, prompter, size, text_tokens, new_tokens, _FOLLOW_UP_TOKENS)
 
     def room(batch: int) -> int:
         """For each prompt. The scheduler keeps a spare page for every sequence."""
@@ -75,8 +61,37 @@ def plan_trial(
     buckets = sorted(program.size for program in manifest.programs if program.kind == "decode")
     batches = [batch for batch in buckets if batch == 1 or room(batch) >= text.tokens]
     if batches[-1] > 1 and room(batches[-1]) < reference.tokens:
-        batched = replace(text, text_tokens=max(text.tokens, min(wanted, room(batches[-1]))))
+        batched = replace(text, text_tokens=max(text.tokens, min(reference.text_tokens, room(batches[-1]))))
     return Trial(package, duration, new_tokens, reference, batched, batches)
+
+
+def fit_prompts(
+    package: Package,
+    prompter: Prompter,
+    size: tuple[int, int],
+    text_tokens: int | None,
+    new_tokens: int,
+    spare: int = 0,
+) -> Prompts:
+    """Prompts that leave room for a reply, or for `spare` tokens if that is more."""
+    shortest = shortest_prompts(prompter, draw_picture(*size) if prompter.layout.max_tokens else None)
+    least, context, reply = shortest.text_tokens, package.manifest.limits.context, max(new_tokens, spare)
+    most = context - shortest.image_tokens - reply if context else prompter.text_tokens
+    if most < least:
+        raise StillframeError(
+            f"A context of {context} tokens has no room for a prompt of {shortest.tokens} and a reply of {reply}. "
+            "Lower --new-tokens, or rebuild with a larger shapes.context."
+            if context
+            else f"A prompt takes {least} tokens of text, and this package reads {most}. Raise shapes.text_tokens."
+        )
+    wanted = max(least, min(TEXT_TOKENS, most)) if text_tokens is None else text_tokens
+    if not least <= wanted <= most:
+        request = f"Beside a reply of {new_tokens} tokens, a request" if context else "A request"
+        raise StillframeError(
+            f"{request} to this package has {least} to {most} tokens of text, not {wanted}. "
+            "Give --text-tokens a number in that range."
+        )
+    return replace(shortest, text_tokens=wanted)
 
 
 def cache_specs(manifest: Manifest) -> list[Spec]:

@@ -1,0 +1,1 @@
+"""The load mode: open-loop arrivals at stated rates, against one server."""
