@@ -11,11 +11,20 @@ STREAMED = {"ignore_eos": True, "stream": True, "stream_options": {"include_usag
 
 @dataclass
 class Stream:
+    """One reply, as its caller saw it."""
+
     start: float
     times: list[float] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    device: list[dict[str, float]] = field(default_factory=list)
+    """The device's seconds so far by kind of program, at the start and at each token, if the engine tells."""
     _rest: bytes = b""
+
+    def device_seconds(self, since: int, until: int) -> dict[str, float]:
+        """Between the moments at which the reply had so many tokens."""
+        before, after = (self.device[since], self.device[until]) if self.device else ({}, {})
+        return {kind: spent for kind, total in after.items() if (spent := total - before.get(kind, 0))}
 
     def read(self, moment: float, piece: bytes) -> None:
         """Takes the next bytes of the server's events, cut anywhere."""

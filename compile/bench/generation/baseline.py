@@ -11,11 +11,12 @@ import torch
 import transformers
 
 from compile.bench.baseline import Baseline, baseline_notes, open_frame
-from compile.bench.generation.load import Stream, drive
+from compile.bench.generation.load import drive
 from compile.bench.generation.requests import Chat
 from compile.bench.generation.results import Measured
 from compile.bench.generation.trial import Trial
 from compile.bench.meters import Meter, gpu_gauge
+from compile.bench.streams import Stream
 
 # Its pace hardly changes along a reply, and on a GPU a whole one would take longer than all of Stillframe's.
 _MOST_TOKENS = 32

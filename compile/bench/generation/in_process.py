@@ -8,11 +8,12 @@ import time
 from collections.abc import Sequence
 from typing import cast
 
-from compile.bench.generation.load import Stream, drive
+from compile.bench.generation.load import drive
 from compile.bench.generation.requests import Chat
 from compile.bench.generation.results import Measured
 from compile.bench.generation.trial import Trial
 from compile.bench.meters import Meter, gpu_gauge
+from compile.bench.streams import Stream
 from runtime.answers.results import Delta
 from runtime.generation.generator import Generator
 from runtime.inputs.messages import parse_messages

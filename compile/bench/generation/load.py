@@ -4,7 +4,6 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,27 +11,11 @@ from compile.bench.generation.requests import Chat, Prompts
 from compile.bench.generation.results import Measured, Pace, Wait
 from compile.bench.generation.trial import Trial
 from compile.bench.meters import Meter
+from compile.bench.streams import Stream
 from runtime.errors import StillframeError
 
 _FEWEST = 3
 _WARM_UPS, _WARM_UP_TOKENS = 2, 4
-
-
-@dataclass
-class Stream:
-    """One reply, as its caller saw it."""
-
-    start: float
-    times: list[float] = field(default_factory=list)
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    device: list[dict[str, float]] = field(default_factory=list)
-    """The device's seconds so far by kind of program, at the start and at each token, if the engine tells."""
-
-    def device_seconds(self, since: int, until: int) -> dict[str, float]:
-        """Between the moments at which the reply had so many tokens."""
-        before, after = (self.device[since], self.device[until]) if self.device else ({}, {})
-        return {kind: spent for kind, total in after.items() if (spent := total - before.get(kind, 0))}
 
 
 Generate = Callable[[Sequence[Chat], int], list[Stream]]

@@ -1,6 +1,6 @@
 """What the load mode finds. `--json` writes a `Report` as it stands here."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from compile.bench.results import Memory, Setting
 
@@ -87,5 +87,5 @@ class Report(Setting, kw_only=True):
     new_tokens: int
     max_wait_seconds: float | None
     clients: int
-    runs: list[Run] = []
-    verdicts: list[Verdict] = []
+    runs: list[Run] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
