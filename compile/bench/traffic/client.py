@@ -67,7 +67,8 @@ class _Client:
     async def send_all(self, bodies: Bodies, arrivals: Sequence[tuple[int, float]]) -> list[Exchange]:
         tasks = []
         for n, due in arrivals:
-            await asyncio.sleep(due - time.monotonic())
+            if (early := due - time.monotonic()) > 0:  # Even a sleep of 0 waits for every stream's turn.
+                await asyncio.sleep(early)
             tasks.append(asyncio.create_task(self._send(bodies, n, due)))
         exchanges = await asyncio.gather(*tasks)
         for _, connection in self._idle:
