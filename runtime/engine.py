@@ -100,7 +100,7 @@ class Engine:
         if not isinstance(conversations, Iterable):
             raise InputError("conversations must be a list, each of whose items is a list of messages.")
         # A batch runs and another stands ready. More would only hold their pictures in memory.
-        window = 2 * max((p.size for p in self._responder.manifest.programs if p.kind == "decode"), default=1)
+        window = 2 * self._responder.slots
         pendings: dict[int, Pending] = {}
         replies: dict[int, Reply] = {}
         ended: queue.SimpleQueue[int] = queue.SimpleQueue()

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -16,6 +17,16 @@ class Request(Protocol):
     def future(self) -> "Future[Any]": ...
 
 
+class Ticket(Protocol):
+    """A request's place in a bounded queue. Whoever issued it answers the request if it may not start."""
+
+    def prepared(self, future: "Future[Any]", size: int) -> None:
+        """Hears of work that holds `size` bytes and is about to be submitted. It may raise, or later cancel it."""
+
+    def start(self) -> bool:
+        """Asked on the loop's thread, when the work's turn has come. If False, the work is dropped."""
+
+
 class Step(Protocol):
     """Work that the device has been given."""
 
@@ -26,6 +37,14 @@ class Step(Protocol):
 
 
 class Workload(Protocol):
+    seconds: dict[str, float]
+    """The device's time so far, by kind of program."""
+    steps: int
+    rows: int
+    tokens: int
+    padding: int
+    """The steps so far, and their sequences, real tokens and tokens of padding."""
+
     def add(self, request: Any) -> None:
         """Queues a request, or raises `InputError`."""
 
@@ -41,6 +60,12 @@ class Loop:
     workload: Workload
 
     def __init__(self, load: Callable[[], Workload]) -> None:
+        self.failure: str | None = None
+        """Why the device stopped, if it was not closed."""
+        self.cpu_seconds = 0.0
+        """Its thread's, since the load."""
+        self.busy_since: float | None = None
+        """When the step under way began, by `time.monotonic`."""
         self._queue: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._lock = threading.RLock()  # The garbage collector may close the loop while its thread holds this.
         self._refusal: str | None = None
@@ -93,6 +118,7 @@ class Loop:
         except Exception as error:  # The device's state is unknown now, so no later answer could be trusted.
             failure = StillframeError(f"The device failed: {error}. Load the package again, in a new process.")
             failure.__cause__ = error
+            self.failure = str(failure)
             self._refuse(str(failure))
             for future in self._unanswered.copy():
                 settle(future, failure)
@@ -100,8 +126,10 @@ class Loop:
     def _serve(self) -> None:
         flying: deque[Step] = deque()
         idle = closing = False
+        loading = time.thread_time()
         while not (idle and closing):
             closing = self._receive(wait=idle) or closing
+            self.busy_since = time.monotonic()
             if step := self.workload.launch():
                 flying.append(step)
             idle = not flying
@@ -109,6 +137,7 @@ class Loop:
                 flying.popleft().land()
             if flying and flying[0].ready():
                 flying.popleft().land()
+            self.busy_since, self.cpu_seconds = None, time.thread_time() - loading
 
     def _receive(self, wait: bool) -> bool:
         """Passes on the requests that have come. True if the last has."""

@@ -1,6 +1,8 @@
 """Answers parsed requests from one package. The Python API and the HTTP routes are both thin layers over this."""
 
+import dataclasses
 import functools
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -25,13 +27,16 @@ from runtime.generation.pending import Pending
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.messages import Message
 from runtime.inputs.prompts import Prompt, Prompter
-from runtime.loop import Loop, Workload
+from runtime.loop import Loop, Ticket, Workload
 from runtime.package.folder import Package
 from runtime.scoring.job import Job, Query, Scores, Task
 from runtime.scoring.scorer import Scorer
 
 Listener = Callable[[Delta], None]
 """Hears of each token on the loop's thread, so it must be quick."""
+
+# A GPU takes seconds at most for a step, and a lost one may never answer. A CPU can be slower, and is not timed.
+MAX_STEP_SECONDS = 120
 
 
 def open_workload(executor: Executor, vocabulary: int) -> Workload:
@@ -66,9 +71,23 @@ class Responder:
         return limits.context or self.manifest.model.layout.max_tokens + limits.text_tokens
 
     @property
+    def slots(self) -> int:
+        """How many requests can run at once."""
+        return max((program.size for program in self.manifest.programs if program.kind == "decode"), default=1)
+
+    @property
+    def failure(self) -> str | None:
+        """What became of the device, if only a new process could answer now."""
+        since = self.loop.busy_since
+        hung = since and self.manifest.device != "cpu" and time.monotonic() - since > MAX_STEP_SECONDS
+        if hung and not self.loop.failure:
+            self.loop.failure = f"The device has not answered for {MAX_STEP_SECONDS} s. Start a new process."
+        return self.loop.failure
+
+    @property
     def healthy(self) -> bool:
         """Whether a request can be answered now."""
-        return self.loop.running
+        return self.loop.running and not self.failure
 
     def close(self) -> None:
         """Finishes the requests under way and frees the device."""
@@ -87,24 +106,41 @@ class Responder:
             raise InputError("repetition_penalty needs workload=chat. Leave it out, or rebuild.", "repetition_penalty")
         return options
 
-    def chat(self, messages: Sequence[Message], options: Options, listener: Listener | None = None) -> Pending:
+    def chat(
+        self,
+        messages: Sequence[Message],
+        options: Options,
+        listener: Listener | None = None,
+        ticket: Ticket | None = None,
+    ) -> Pending:
         """Starts the model's next turn."""
         prompter = self.prompter
         picture, (prompt,) = prompter.build([messages], options.chat_template_kwargs, options.mm_processor_kwargs)
         thinking = thinking_after(prompt.ids.tolist(), prompter.tokenizer, prompter.template_thinks)
-        return self._start(picture, prompt, thinking, options, listener)
+        return self._start(picture, prompt, thinking, options, listener, ticket)
 
-    def complete(self, prompt: str | Sequence[int], options: Options, listener: Listener | None = None) -> Pending:
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        options: Options,
+        listener: Listener | None = None,
+        ticket: Ticket | None = None,
+    ) -> Pending:
         """Starts to continue a text, with no template."""
-        return self._start(None, self.prompter.build_text(prompt), Thinking.NEVER, options, listener)
+        return self._start(None, self.prompter.build_text(prompt), Thinking.NEVER, options, listener, ticket)
 
-    def decide(self, messages: Sequence[Message], questions: Sequence[Question]) -> tuple[list[Answer], Usage]:
+    def decide(
+        self, messages: Sequence[Message], questions: Sequence[Question], ticket: Ticket | None = None
+    ) -> tuple[list[Answer], Usage]:
         """Answers closed questions about the same messages."""
-        return decide(self.prompter, self.score, messages, questions)
+        return decide(
+            self.prompter, lambda job: self.score(dataclasses.replace(job, ticket=ticket)), messages, questions
+        )
 
     def score(self, job: Job) -> Scores:
         """Log-probabilities at these rows of these sequences."""
-        self.loop.submit(task := Task(job))
+        task = Task(job, media=sequence.Media(job.picture) if self.manifest.limits.context else None)
+        self._submit(task, job.picture, job.ticket)
         try:
             scores = task.future.result()
         finally:
@@ -113,8 +149,19 @@ class Responder:
             raise _overflow(self.manifest.dtype)
         return scores
 
+    def _submit(self, request: Task | sequence.Sequence, picture: Picture | None, ticket: Ticket | None) -> None:
+        if ticket:
+            ticket.prepared(request.future, sum(tile.pixels.nbytes for tile in picture.tiles) if picture else 0)
+        self.loop.submit(request)
+
     def _start(
-        self, picture: Picture | None, prompt: Prompt, thinking: Thinking, options: Options, listener: Listener | None
+        self,
+        picture: Picture | None,
+        prompt: Prompt,
+        thinking: Thinking,
+        options: Options,
+        listener: Listener | None,
+        ticket: Ticket | None,
     ) -> Pending:
         tokenizer, sampling, pending = self.prompter.tokenizer, options.sampling, Pending()
         room = max(self.manifest.limits.context - len(prompt), 1)
@@ -124,10 +171,11 @@ class Responder:
             guide = self._guides.start(options.response_format, thinking) if options.response_format else None
             read = functools.partial(self._read, transcript, sampling.top_logprobs, listener)
             media = sequence.Media(picture)
-            self.loop.submit(sequence.Sequence(prompt, media, read, limit, sampling, guide, future=pending.reply))
+            reply = sequence.Sequence(prompt, media, read, limit, sampling, guide, future=pending.reply, ticket=ticket)
+            self._submit(reply, picture, ticket)
             return pending
 
-        scores = self.score(Job(picture, [Query(prompt)]))
+        scores = self.score(Job(picture, [Query(prompt)], ticket))
         logprobs = scores.rows[0][: tokenizer.size]  # The ids beyond have logits but no token.
         token, usage = sample(logprobs, sampling), Usage(len(prompt), scores.cached_tokens, 1)
         top = [(other, float(logprobs[other])) for other in likeliest(logprobs, sampling.top_logprobs)]

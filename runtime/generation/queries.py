@@ -15,7 +15,7 @@ from runtime.scoring.job import Scores, Task
 
 def split_task(task: Task, context: int) -> list[Sequence]:
     """Sequences whose last result settles the task. Every query must name the tokens that it wants."""
-    queries, media = task.job.queries, Media(task.job.picture)
+    queries, media = task.job.queries, task.media or Media(task.job.picture)
     if (longest := max(len(query.prompt) + len(query.extra) for query in queries)) > context:
         raise InputError(
             f"A prompt and its choice have {longest} tokens, and this package takes {context}. "
@@ -25,7 +25,10 @@ def split_task(task: Task, context: int) -> list[Sequence]:
     for query in queries:
         prompt, wanted = query.prompt.extended(query.extra), tuple(query.wanted or ())
         picks = [wanted[first : first + at.MAX_PICKS] for first in range(0, len(wanted), at.MAX_PICKS)]
-        own = [Sequence(prompt, media, functools.partial(_picked, len(some)), picks=some) for some in picks]
+        own = [
+            Sequence(prompt, media, functools.partial(_picked, len(some)), picks=some, ticket=task.job.ticket)
+            for some in picks
+        ]
         sequences += own
         parts.append([sequence.future for sequence in own])
     _gather(parts, task.future)

@@ -31,6 +31,7 @@ class Scheduler:
         self.pages = Pages(pages)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.preemptions = 0
         self._slots, self._step_tokens = list(range(slots))[::-1], step_tokens
         self._cancelled: deque[weakref.ref[Sequence]] = deque()
 
@@ -58,6 +59,7 @@ class Scheduler:
                 short = short or not self.pages.free
                 while not self.pages.free and self.running[-1] is not sequence:
                     self.requeue(self.running[-1])
+                    self.preemptions += 1
                 if not self.pages.free:
                     break
                 sequence.pages.append(self.pages.take())
@@ -92,13 +94,18 @@ class Scheduler:
         self.waiting.appendleft(sequence)
 
     def _admit(self) -> bool:
-        if not self.waiting or not self._slots:
-            return False
-        sequence = self.waiting[0]
-        # The last token is computed again, for its logits. A spare page for each that runs keeps it from being evicted.
-        keys = sequence.keys(sequence.known - 1 if sequence.shares else 0)
-        if (claimed := self.pages.claim(keys, -(-sequence.known // PAGE), len(self.running))) is None:
-            return False
+        while True:
+            if not self.waiting or not self._slots:
+                return False
+            sequence = self.waiting[0]
+            # The last token is computed again, for its logits. A spare page for each that runs averts its eviction.
+            keys = sequence.keys(sequence.known - 1 if sequence.shares else 0)
+            if (claimed := self.pages.claim(keys, -(-sequence.known // PAGE), len(self.running))) is None:
+                return False
+            if not sequence.ticket or sequence.ticket.start():
+                break
+            self.pages.release(claimed[0])
+            self.waiting.popleft()
         sequence.pages, sequence.computed, sequence.slot = claimed[0], claimed[1] * PAGE, self._slots.pop()
         sequence.borrowed |= claimed[1] > 0
         if sequence.cached is None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from runtime.answers.sampling import Sampling
 from runtime.generation.columns import PAGE
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.prompts import Prompt
+from runtime.loop import Ticket
 
 
 class Media:
@@ -48,6 +50,7 @@ class Sequence:
     guide: Guide | None = None
     picks: tuple[int, ...] = ()
     future: "Future[Any]" = field(default_factory=Future)
+    ticket: Ticket | None = None
 
     def __post_init__(self) -> None:
         self.known = len(self.prompt)
@@ -73,6 +76,7 @@ class Sequence:
         """From a drawn token's index to its position."""
         self._seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed % 2**64
         self._keys: list[bytes] = []
+        deque(self.keys(self.known), 0)  # Hashed here, which is seldom the loop's thread.
 
     @property
     def drawn(self) -> int:

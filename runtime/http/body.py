@@ -3,19 +3,23 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator
+import time
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Send
 
 from runtime.errors import InputError
+from runtime.http.admission import Ticket
 
 MAX_BODY_BYTES = 64 * 2**20
 LARGE_BODY_BYTES = 4 * 2**20
 MAX_LARGE_BODIES = 3
 MAX_SILENCE_SECONDS = 30
+MIN_BYTES_A_SECOND = 8 * 2**10
 
 _Fields = TypeVar("_Fields", bound=msgspec.Struct)
 
@@ -26,20 +30,75 @@ class BodyReader:
     def __init__(self) -> None:
         self._turns = asyncio.Semaphore(MAX_LARGE_BODIES)
 
-    @contextlib.asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytearray]:
-        """The whole body. One that is too large is refused from its stated length, or else as it passes the limit."""
-        stated = int(request.headers.get("content-length", 0))
-        _check_size(stated)
-        body, chunks, large = bytearray(), request.stream(), False
-        async with contextlib.AsyncExitStack() as turn:
-            while (chunk := await _next_chunk(chunks)) is not None:
-                body += chunk
-                _check_size(len(body))
-                if not large and max(stated, len(body)) > LARGE_BODY_BYTES:
-                    large = True
-                    await turn.enter_async_context(self._turns)
-            yield body
+    async def read(self, request: Request, ticket: Ticket, turn: contextlib.ExitStack) -> bytearray:
+        """The whole body. A large one holds its turn until `turn` is closed."""
+        stated, body, large, upload = stated_size(request), bytearray(), False, _Upload(request.receive)
+        while upload.more:
+            seconds = upload.seconds
+            body += await upload.next()
+            ticket.since += upload.seconds - seconds
+            _check_size(len(body))
+            ticket.grow(len(body))
+            if not large and max(stated, len(body)) > LARGE_BODY_BYTES:
+                large = True
+                try:
+                    await asyncio.wait_for(self._turns.acquire(), ticket.seconds_left)
+                except asyncio.TimeoutError:
+                    raise ticket.late() from None
+                turn.callback(self._turns.release)
+        return body
+
+
+class _Upload:
+    """A body's chunks, for as long as they keep coming. A camera that lost its network would hold a place for ever."""
+
+    def __init__(self, receive: Receive) -> None:
+        self.more, self.seconds = True, 0.0
+        self._receive, self._size = receive, 0
+
+    async def next(self) -> bytes:
+        start, credit = time.monotonic(), self._size / MIN_BYTES_A_SECOND - self.seconds
+        try:
+            message = await asyncio.wait_for(self._receive(), MAX_SILENCE_SECONDS + min(credit, 0))
+        except asyncio.TimeoutError:
+            cause = f"stopped for {MAX_SILENCE_SECONDS} s, or came at under {MIN_BYTES_A_SECOND >> 10} KiB a second"
+            raise HTTPException(408, f"The body {cause}. Send the request again.", {"connection": "close"}) from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunk: bytes = message.get("body", b"")
+        self.more, self._size = message.get("more_body", False), self._size + len(chunk)
+        self.seconds += time.monotonic() - start
+        return chunk
+
+
+def stated_size(request: Request) -> int:
+    """The length in the headers, or 0. A body that is too large is refused from that, or as it passes the limit."""
+    _check_size(size := int(request.headers.get("content-length", 0)))
+    return size
+
+
+async def answer_unread(request: Request, response: Response, send: Send) -> None:
+    """Answers a client that may still be sending.
+
+    On a connection that stays open, the server discards the rest itself. Closing one with bytes unread would reset
+    it, and the client would see that in place of the answer. So the answer goes out, and its end waits for them.
+    """
+    headers = request.headers
+    if headers.get("expect", "").lower() == "100-continue":
+        response.headers["connection"] = "close"  # Nobody can tell whether a body will follow now.
+    closes = "close" in headers.get("connection", "").lower() or request.scope.get("http_version") == "1.0"
+    if response.status_code == 408 or not (closes or "connection" in response.headers):
+        return await response(request.scope, request.receive, send)
+    await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+
+    async def discard() -> None:
+        while (await request.receive()).get("more_body"):
+            pass
+
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(discard(), MAX_SILENCE_SECONDS)
+    return await send({"type": "http.response.body"})
 
 
 def decode_object(body: bytearray) -> dict[str, Any]:
@@ -66,16 +125,6 @@ def convert(keys: dict[str, Any], fields: type[_Fields]) -> _Fields:
         param = ".".join(match[1] for match in (place, missing) if match) or None
         cause = "It is required" if missing else str(error).partition(" - at `")[0]
         raise InputError(f"{param or 'The body'} is not valid. {cause}.", param) from None
-
-
-async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes | None:
-    try:
-        return await asyncio.wait_for(anext(chunks), MAX_SILENCE_SECONDS)
-    except StopAsyncIteration:
-        return None
-    except asyncio.TimeoutError:  # A camera that lost its network would otherwise keep its turn for ever.
-        message = f"The body stopped arriving for {MAX_SILENCE_SECONDS} s. Send the request again."
-        raise HTTPException(408, message, {"connection": "close"}) from None
 
 
 def _check_size(size: int) -> None:

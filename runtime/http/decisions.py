@@ -1,5 +1,6 @@
 """`POST /v1/decisions`: OpenAI's predicates, choices and scores, each asked as a closed question."""
 
+import time
 from typing import Any
 
 import msgspec
@@ -78,12 +79,13 @@ def decide(responder: Responder, body: bytearray, reserve: Reserve, relay: Relay
     questions = [_question(asked, f"questions[{index}]") for index, asked in enumerate(request.questions)]
     messages = parse_input(request.input, reserve)
     try:
-        answers, usage = responder.decide(messages, questions)
+        answers, usage = responder.decide(messages, questions, relay.ticket)
     except InputError as error:  # The responder names fields as the Python API does.
         if error.param and error.param.startswith("input"):
             raise
         raise InputError(str(error), "questions" if error.param in ("choices", "questions") else "input") from None
     relay.usages.append(usage)
+    relay.first_token_at = time.monotonic()
     decision = {
         "model": responder.name,
         "answers": [_report(asked, answer) for asked, answer in zip(request.questions, answers, strict=True)],

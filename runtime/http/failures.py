@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -12,13 +13,21 @@ from runtime.errors import InputError, NumericError, StillframeError
 _log = logging.getLogger(__name__)
 
 
+class Refusal(HTTPException):
+    """A request that the server will not take on. `reason` is its label in the metrics and the log."""
+
+    def __init__(self, status: int, reason: str, message: str, headers: dict[str, str]) -> None:
+        super().__init__(status, message, headers)
+        self.reason = reason
+
+
 def error_response(error: Exception) -> Response:
     """The status and message for `error`. Only a fault of ours leaves a traceback, and only in the log."""
     if isinstance(error, InputError):
         return _respond(400, str(error), error.param)
     if isinstance(error, HTTPException):
         return _respond(error.status_code, error.detail, headers=error.headers)
-    if isinstance(error, ClientDisconnect):
+    if isinstance(error, (ClientDisconnect, CancelledError)):
         return _respond(499, "The client left before its answer was complete.")  # nginx's status, seen only in metrics.
     if isinstance(error, StillframeError):
         _log.error("%s", error)
@@ -29,5 +38,5 @@ def error_response(error: Exception) -> Response:
 
 
 def _respond(status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None) -> Response:
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return JSONResponse({"error": {"message": message, "type": kind, "param": param, "code": None}}, status, headers)

@@ -2,18 +2,25 @@
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from runtime.answers.results import Delta, Reply, Usage
 from runtime.generation.pending import Pending
+from runtime.http.admission import Ticket
+
+_T = TypeVar("_T")
 
 # A write costs far more than an event in it, and holds the GIL against an engine whose step can be under 1 ms.
 PACE_SECONDS = 0.005
+# With many streams the pause grows, so that there are at most 16,000 writes a second. It is 16 ms for 256.
+_SECONDS_A_WRITE = 1 / 16_000
 
 
 class Pacer:
@@ -26,16 +33,17 @@ class Pacer:
 
     def set_now(self, event: asyncio.Event) -> None:
         """Sets `event` from any thread."""
-        self._call(event.set)
+        self.call(event.set)
 
     def set_soon(self, event: asyncio.Event) -> None:
         """Sets `event` from any thread, together with the others that are due."""
         self._due.append(event)
         if not self._awake:
             self._awake = True
-            self._call(self._tick)
+            self.call(self._tick)
 
-    def _call(self, function: Callable[[], None]) -> None:
+    def call(self, function: Callable[[], None]) -> None:
+        """Calls `function` on the event loop, from any thread."""
         with contextlib.suppress(RuntimeError):  # A forced exit closes the event loop while the engine still runs.
             self._loop.call_soon_threadsafe(function)
 
@@ -43,9 +51,10 @@ class Pacer:
         self._awake = False  # Before the look, so that an event added meanwhile is seen here or calls for itself.
         if self._due:
             self._awake = True
-            while self._due:
-                self._due.popleft().set()
-            self._loop.call_later(PACE_SECONDS, self._tick)
+            due = {self._due.popleft() for _ in range(len(self._due))}
+            for event in due:
+                event.set()
+            self._loop.call_later(max(PACE_SECONDS, len(due) * _SECONDS_A_WRITE), self._tick)
 
 
 class Relay:
@@ -54,7 +63,14 @@ class Relay:
     def __init__(self, pacer: Pacer) -> None:
         self.usages: list[Usage] = []
         """What each reply has cost so far."""
+        self.ticket: Ticket | None = None
+        self.arrived_at = time.monotonic()
+        self.first_token_at: float | None = None
+        self.refused: str | None = None
+        """The reason, if it was."""
         self._pacer = pacer
+        self._failure: Exception | None = None
+        self._deadline: asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
         self._pendings: list[Pending] = []
         self._deltas: deque[tuple[int, Delta]] = deque()
@@ -62,34 +78,65 @@ class Relay:
         self._watcher: asyncio.Task[None] | None = None
         self._closed = False
 
+    @property
+    def watching(self) -> bool:
+        return self._deadline is not None
+
     def watch(self, receive: Receive) -> None:
-        """Closes when the client leaves. Call once the body has been read."""
+        """Closes when the client leaves, and fails at the ticket's deadline. Call once the body has been read."""
 
         async def wait() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             self.close()
 
+        assert self.ticket
+        self.ticket.received()
+        self._deadline = asyncio.get_running_loop().call_later(self.ticket.seconds_left, self.ticket.expire)
         self._watcher = asyncio.create_task(wait())
+
+    def fail(self, error: Exception) -> None:
+        """Makes `error` the answer, from any thread."""
+        self._failure = error
+        self._pacer.set_now(self._news)
+
+    async def outcome(self, work: "Future[_T]", then: Callable[[], None]) -> _T:
+        """Waits for a worker, unless the request ends first. Either way, `then` is called when the work has ended."""
+
+        def ended() -> None:
+            then()
+            self._news.set()
+
+        work.add_done_callback(lambda _: self._pacer.call(ended))
+        while True:
+            done = work.done()  # First, since a worker that is turned away fails the request before it ends.
+            self._interrupt()
+            if done:
+                self._news.set()  # Tokens may have come meanwhile.
+                return work.result()
+            await self._news.wait()
+            self._news.clear()
 
     def check(self) -> None:
         """Raises if nobody waits for the answer any more."""
         if self._closed:
             raise ClientDisconnect
 
-    def submit(self, start: Callable[[Callable[[Delta], None]], Pending], stream: bool) -> None:
-        """Adds a reply, which `start` begins when it is given a listener."""
+    def submit(self, start: Callable[[Callable[[Delta], None], Ticket | None], Pending], stream: bool) -> None:
+        """Adds a reply, which `start` begins when it is given a listener and the ticket."""
         self.check()
         index = len(self.usages)
         self.usages.append(Usage(0, 0, 0))
 
         def listen(delta: Delta) -> None:
             self.usages[index] = delta.usage
+            if first := self.first_token_at is None:
+                self.first_token_at = time.monotonic()
             if stream:
                 self._deltas.append((index, delta))
-                (self._pacer.set_now if delta.usage.completion_tokens == 1 else self._pacer.set_soon)(self._news)
+                (self._pacer.set_now if first else self._pacer.set_soon)(self._news)
 
-        pending = start(listen)
+        pending = start(listen, self.ticket)
         self._pendings.append(pending)
         pending.reply.add_done_callback(self._end)
         if self._closed:  # The client left while this was prepared.
@@ -103,10 +150,10 @@ class Relay:
         while True:
             await self._news.wait()
             self._news.clear()
-            self.check()
+            self._interrupt()
             ended = self._ended.copy()  # First, since all of a reply's deltas come before its end.
             deltas = [self._deltas.popleft() for _ in range(len(self._deltas))]
-            if failure := next(filter(None, map(Future.exception, ended)), None):
+            if ended and (failure := next(filter(None, map(Future.exception, ended)), None)):
                 if not deltas:
                     raise failure
                 self._news.set()
@@ -122,9 +169,19 @@ class Relay:
         if self._watcher:
             self._watcher.cancel()
             self._watcher = None
+        if self._deadline:
+            self._deadline.cancel()
+        if self.ticket:
+            self.ticket.close()
+        self._failure = None
         while self._pendings:
             self._pendings.pop().cancel()
         self._ended.clear()  # Each future refers back to this relay, and a cycle would wait for the collector.
+
+    def _interrupt(self) -> None:
+        self.check()
+        if self._failure:
+            raise self._failure
 
     def _end(self, reply: "Future[Reply]") -> None:
         if not self._closed:

@@ -1,16 +1,26 @@
 """Puts the routes on a port."""
 
+import asyncio
 import errno
+import logging
 import os
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
 from runtime.errors import StillframeError
+from runtime.http import connections
 from runtime.http.app import create_app
+from runtime.http.service import Service
+from runtime.http.settings import Settings
 from runtime.responder import Responder
 
-MAX_STALL_SECONDS = 30
+_log = logging.getLogger(__name__)
+
+_LAST_WRITES_SECONDS = 5
+_FAILED_SECONDS = 1  # For which /health reports a failed device, before the port closes.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -29,7 +39,7 @@ def listen(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # A client that lost its network never closes. Its stream would hold a slot, and a shutdown, for a quarter hour.
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):
-        listener.setsockopt(socket.IPPROTO_TCP, option, int(MAX_STALL_SECONDS * 1000))
+        listener.setsockopt(socket.IPPROTO_TCP, option, int(connections.MAX_STALL_SECONDS * 1000))
     return listener
 
 
@@ -39,8 +49,45 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def create_server(responder: Responder) -> uvicorn.Server:
-    """A server to be started with `run([listener])`. On a signal, it finishes the requests under way."""
-    # Clients drop an idle connection after 5 s, uvicorn's own default. Closing at the same moment resets requests.
-    config = uvicorn.Config(create_app(responder), ws="none", log_level="warning", timeout_keep_alive=75)
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    """To be started with `run([listener])`. It drains and returns on a signal, or when the device has failed."""
+
+    def __init__(self, responder: Responder, settings: Settings | None = None) -> None:
+        self._responder, self._settings = responder, settings or Settings()
+        self._hurried = False
+        self.drained = False
+        """Whether every request that was accepted ran to its end."""
+        app = create_app(responder, settings)
+        self._service: Service = app.state.service
+        config = uvicorn.Config(
+            app,
+            http=connections.Connection,
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            # Clients drop an idle connection after 5 s, uvicorn's own default. Closing at that moment resets requests.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+            h11_max_incomplete_event_size=connections.MAX_HEADER_BYTES,
+        )
+        super().__init__(config)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own would raise the signal again at the end, and a supervisor would read that as a crash."""
+        self._hurried, self.should_exit = self.should_exit, True
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._responder.failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The port stays open meanwhile, so that a balancer learns why from /health, and a client from its 503."""
+        deadline = time.monotonic() + self._settings.max_drain
+        if self._responder.failure:
+            await asyncio.sleep(_FAILED_SECONDS)
+        else:
+            _log.info("Shutting down. Accepted requests have %g s to finish.", self._settings.max_drain)
+        self.drained = await self._service.drain(
+            lambda: self._hurried or time.monotonic() > deadline or self._responder.failure is not None
+        )
+        await super().shutdown(sockets)

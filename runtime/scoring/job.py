@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from runtime.generation.sequence import Media
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.prompts import Prompt
+from runtime.loop import Ticket
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Job:
 
     picture: Picture | None
     queries: Sequence[Query]
+    ticket: Ticket | None = None
 
 
 @dataclass(frozen=True)
@@ -43,3 +46,5 @@ class Task:
 
     job: Job
     future: "Future[Scores]" = field(default_factory=Future)
+    media: Media | None = None
+    """For a package that generates, so that the loop's thread need not hash the picture."""

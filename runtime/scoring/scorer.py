@@ -20,6 +20,7 @@ from runtime.scoring.tree import Capacity, Pass, pack
 class _Running:
     """A job whose programs have all been launched."""
 
+    scorer: "Scorer"
     task: Task
     launches: list[Launch]
     passes: list[tuple[Pass, Launch]]
@@ -40,11 +41,14 @@ class _Running:
         for launch in self.launches:
             launch.result()
             seconds[launch.kind] += launch.seconds
+            self.scorer.seconds[launch.kind] += launch.seconds
         settle(self.task.future, Scores([rows[n] for n in range(len(rows))], self.cached_tokens, dict(seconds)))
 
 
 class Scorer:
     def __init__(self, executor: Executor) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.steps = self.rows = self.tokens = self.padding = 0
         self._executor = executor
         tree = executor.largest("tree")
         self._capacity = Capacity(tree.size, tree.values["rows"].shape[0], tree.values["picks"].shape[0])
@@ -64,19 +68,20 @@ class Scorer:
 
     def launch(self) -> _Running | None:
         """The whole of the next job."""
-        while self._waiting and self._waiting[0].future.cancelled():
+        while self._waiting and not _starts(self._waiting[0]):
             self._waiting.popleft()
         if not self._waiting:
             return None
         task = self._waiting.popleft()
         job = task.job
+        self.steps, self.rows = self.steps + 1, self.rows + len(job.queries)
         launches = self._see(job.picture) if job.picture else []
         skip, lead = self._prefix.admit(job.queries)
         if lead:
             program = self._executor.fitting("prefix", len(lead))
             launches.append(self._executor.launch(program, _tokens(lead, program.size)))
         passes = [(packed, self._read(job, packed, skip)) for packed in pack(job.queries, skip, self._capacity)]
-        return _Running(task, launches + [launch for _, launch in passes], passes, 0 if lead else skip)
+        return _Running(self, task, launches + [launch for _, launch in passes], passes, 0 if lead else skip)
 
     def close(self) -> None:
         self._executor.close()
@@ -93,6 +98,7 @@ class Scorer:
         prompt = Prompt.join(packed.parts)
         plain = len(packed.rows) == 1 and not skip and len(prompt) <= self._executor.largest("causal").size
         program = self._executor.fitting("causal" if plain else "tree", len(prompt))
+        self.tokens, self.padding = self.tokens + len(prompt), self.padding + program.size - len(prompt)
         wanted = [job.queries[index].wanted for index in packed.queries]
         picks = [row * self._vocabulary + token for row, tokens in enumerate(wanted) for token in tokens or ()]
         inputs = _tokens(prompt, program.size) | {
@@ -102,6 +108,10 @@ class Scorer:
             "prefix_length": np.array([skip], np.int32),
         }
         return self._executor.launch(program, inputs, ["picked", "logprobs"] if wanted[0] is None else ["picked"])
+
+
+def _starts(task: Task) -> bool:
+    return not task.future.cancelled() and (not task.job.ticket or task.job.ticket.start())
 
 
 def _tokens(prompt: Prompt, size: int) -> dict[str, np.ndarray]:

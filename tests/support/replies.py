@@ -34,13 +34,13 @@ def slowed(responder):
     pendings, free = [], threading.Event()
 
     def slow(start):
-        def submit(prompt, options, listener=None):
+        def submit(prompt, options, listener=None, ticket=None):
             def listen(delta):
                 free.wait(0.1)
                 if listener:
                     listener(delta)
 
-            pendings.append(start(prompt, options, listen))
+            pendings.append(start(prompt, options, listen, ticket))
             return pendings[-1]
 
         return submit

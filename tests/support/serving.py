@@ -4,14 +4,15 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from runtime.http.server import create_server, listen, url_of
+from runtime.http.server import Server, listen, url_of
+from runtime.http.settings import Settings
 from runtime.responder import Responder
 
 
 @contextlib.contextmanager
-def serving(responder: Responder) -> Iterator[str]:
+def serving(responder: Responder, **settings) -> Iterator[str]:
     """Yields the server's URL. The port already listens, so there is nothing to wait for."""
-    server = create_server(responder)
+    server = Server(responder, Settings(**settings))
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],))

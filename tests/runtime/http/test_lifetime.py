@@ -9,13 +9,14 @@ import sys
 import threading
 import weakref
 
+import httpx
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from runtime.generation import columns
 from runtime.generation.generator import Generator
-from runtime.http import app, body, budget, relay, server
+from runtime.http import body, budget, relay, server, service
 from tests.support.odd_pictures import data_url, saved, scene
 from tests.support.replies import ENDLESS, is_idle, slowed, until
 from tests.support.serving import serving
@@ -75,7 +76,7 @@ def test_a_client_that_leaves_while_it_waits_for_a_slot_is_dropped_alone(chat_se
 
 def test_clients_that_leave_before_they_are_submitted_never_run(chat_server, monkeypatch):
     responder, preparing, free, closed = chat_server.responder, threading.Event(), threading.Event(), []
-    monkeypatch.setattr(app, "_MAX_WORKERS", 1)
+    monkeypatch.setattr(service, "MAX_WORKERS", 1)
     close = relay.Relay.close
     monkeypatch.setattr(relay.Relay, "close", lambda self: close(self) or closed.append(self))
     with slowed(responder) as pendings, monkeypatch.context() as patch, serving(responder) as url:
@@ -87,8 +88,8 @@ def test_clients_that_leave_before_they_are_submitted_never_run(chat_server, mon
                 pass
         until(lambda: len(set(closed)) == 2)
         free.set()
-    until(lambda: is_idle(responder))
-    assert [pending.reply.cancelled() for pending in pendings] == [True]
+        assert httpx.post(url + CHAT, json=HELLO | {"max_tokens": 1}, timeout=60, trust_env=False).status_code == 200
+    assert [pending.reply.cancelled() for pending in pendings] == [False]
 
 
 def test_a_refused_prompt_cancels_those_ahead_of_it(chat_server):
@@ -103,7 +104,7 @@ def test_a_generating_request_holds_no_worker_no_body_and_no_room_for_pixels(cha
             bodies.append(weakref.ref(self))
 
     bodies = []
-    monkeypatch.setattr(app, "_MAX_WORKERS", 1)
+    monkeypatch.setattr(service, "MAX_WORKERS", 1)
     monkeypatch.setattr(budget, "MAX_PIXELS_IN_FLIGHT", 1)
     for name, value in {"MAX_LARGE_BODIES": 1, "LARGE_BODY_BYTES": 1, "bytearray": Body}.items():
         monkeypatch.setattr(body, name, value, raising=False)

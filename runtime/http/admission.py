@@ -1,0 +1,158 @@
+"""Bounds the queue: the requests that are accepted and have not yet started on the device."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from typing import Any
+
+from runtime.http.failures import Refusal
+from runtime.http.forecast import Forecast
+from runtime.http.settings import Settings
+
+# The share of the set wait that a prediction may take. The rest is for its error, so that late refusals stay rare.
+_ALLOWANCE = 0.8
+_MAX_RETRY_SECONDS = 60  # The `openai` package ignores a longer one.
+
+
+class Admission:
+    """Thread-safe. A request that finds the queue empty is always accepted, whatever its size."""
+
+    def __init__(self, settings: Settings, slots: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self.requests = self.bytes = 0
+        self.settings, self.clock, self.forecast, self.lock = settings, clock, Forecast(slots), threading.Lock()
+        self.max_bytes = settings.max_queue_mb * 2**20
+        self.undecoded = 0
+        self.decoded_sizes: deque[int] = deque([0], maxlen=16)
+
+    def admit(self, body_bytes: int, refuse: Callable[[Refusal], None]) -> "Ticket":
+        """Decides from the headers alone. `refuse` hears, on any thread, if the request must go after all."""
+        with self.lock:
+            if self.requests:
+                if self.requests >= self.settings.max_queue:
+                    raise self.refusal("queue_requests")
+                # Pixels take ten times their file's size, and to refuse them once decoded would waste the work.
+                expected = (self.undecoded + 1) * sum(self.decoded_sizes) / len(self.decoded_sizes)
+                if self.bytes + body_bytes + expected > self.max_bytes:
+                    raise self.refusal("queue_bytes")
+                if self.forecast.wait(self.requests, self.clock()) > _ALLOWANCE * self.settings.max_wait:
+                    raise self.refusal("wait")
+            self.requests, self.undecoded, self.bytes = self.requests + 1, self.undecoded + 1, self.bytes + body_bytes
+            return Ticket(self, body_bytes, refuse)
+
+    def refusal(self, reason: str) -> Refusal:
+        """Call with the lock held."""
+        settings, wait = self.settings, self.forecast.wait(self.requests, self.clock())
+        cause = {
+            "queue_requests": f"{settings.max_queue} requests are waiting (--max-queue)",
+            "queue_bytes": f"the requests that are waiting fill {settings.max_queue_mb:g} MiB (--max-queue-mb)",
+            "wait": f"this request would not start within {settings.max_wait:g} s (--max-wait)",
+            "deadline": f"this request did not start within {settings.max_wait:g} s (--max-wait)",
+        }[reason]
+        until_room = max(wait - _ALLOWANCE * settings.max_wait, wait / (self.requests + 1))
+        seconds = min(max(math.ceil(until_room), 1), _MAX_RETRY_SECONDS)
+        message = f"The server is busy: {cause}. Try again in {seconds} s."
+        return Refusal(429, reason, message, {"retry-after": str(seconds)})
+
+
+class Ticket:
+    """One request's place, from its headers to its end. It either starts by its deadline or is refused, never both."""
+
+    def __init__(self, admission: Admission, size: int, refuse: Callable[[Refusal], None]) -> None:
+        self.since = admission.clock()
+        """When its wait began: its arrival, put off by the time that its client took to send the body."""
+        self.prepared_at: float | None = None
+        self.started_at: float | None = None
+        self._admission, self._size = admission, size
+        self._refuse: Callable[[Refusal], None] | None = refuse
+        self._queued, self._open = True, True
+        self._futures: list[Future[Any]] = []
+
+    @property
+    def seconds_left(self) -> float:
+        return self.since + self._admission.settings.max_wait - self._admission.clock()
+
+    def grow(self, size: int) -> None:
+        """Counts a body of unstated length as it arrives."""
+        if size > self._size:
+            with self._admission.lock:
+                self._resize(size)
+
+    def received(self) -> None:
+        """The whole body is here."""
+        with self._admission.lock:
+            self._admission.forecast.arrive(self, self._admission.clock())
+
+    def prepared(self, future: "Future[Any]", size: int) -> None:
+        """Its work is about to go to the loop. Raises `CancelledError` if the request has ended, or must."""
+        admission = self._admission
+        with admission.lock:
+            if self._queued and self.prepared_at is None:
+                self.prepared_at = admission.clock()
+                admission.undecoded -= 1
+                admission.decoded_sizes.append(size)
+            try:
+                self._resize(self._size + size)
+            except Refusal as refusal:
+                self._turn_away(refusal.with_traceback(None))
+            if not self._open:
+                raise CancelledError
+            self._futures.append(future)
+
+    def start(self) -> bool:
+        with self._admission.lock:
+            if self._queued and self.seconds_left < 0:
+                self._turn_away(self._admission.refusal("deadline"))
+            if self._queued:
+                self.started_at = self._admission.clock()
+                self._admission.forecast.start(self, self.started_at)
+                self._dequeue()
+            return self._open
+
+    def late(self) -> Refusal:
+        with self._admission.lock:
+            return self._admission.refusal("deadline")
+
+    def expire(self) -> None:
+        """Call at the deadline."""
+        with self._admission.lock:
+            if self._queued:
+                self._turn_away(self._admission.refusal("deadline"))
+
+    def close(self) -> None:
+        """Gives the place up, and cancels whatever work is left."""
+        with self._admission.lock:
+            self._end()
+            futures, self._futures = self._futures, []
+        for future in futures:
+            future.cancel()
+
+    def _resize(self, size: int) -> None:
+        admission = self._admission
+        if self._queued:
+            if (
+                size > self._size
+                and admission.requests > 1
+                and admission.bytes + size - self._size > admission.max_bytes
+            ):
+                raise admission.refusal("queue_bytes")
+            admission.bytes, self._size = admission.bytes + size - self._size, size
+
+    def _turn_away(self, refusal: Refusal) -> None:
+        assert self._refuse
+        self._refuse(refusal)
+        self._end()
+
+    def _end(self) -> None:
+        if self._open:
+            self._open, self._refuse = False, None
+            self._dequeue()
+            self._admission.forecast.leave(self, self.started_at is not None, self._admission.clock())
+
+    def _dequeue(self) -> None:
+        if self._queued:
+            self._queued, admission = False, self._admission
+            admission.requests, admission.bytes = admission.requests - 1, admission.bytes - self._size
+            admission.undecoded -= self.prepared_at is None

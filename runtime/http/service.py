@@ -1,0 +1,159 @@
+"""A request's way from its headers to its last byte. The event loop only moves bytes: workers parse and decode."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import hmac
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from runtime.http.admission import Admission
+from runtime.http.body import BodyReader, answer_unread, stated_size
+from runtime.http.budget import PixelBudget
+from runtime.http.delivery import Delivery
+from runtime.http.failures import Refusal, error_response
+from runtime.http.log import log_request
+from runtime.http.metrics import Metrics
+from runtime.http.relay import Pacer, Relay
+from runtime.http.settings import Settings
+from runtime.inputs.pictures import Reserve
+from runtime.responder import Responder
+
+Handler = Callable[[Responder, bytearray, Reserve, Relay], Response | Delivery]
+
+# Decoding releases the GIL, so workers follow the cores. In scoring, two more wait on the device. A request that
+# generates gives its worker back as soon as it is submitted.
+MAX_WORKERS = 16
+
+
+class Service:
+    """Lives on one event loop."""
+
+    def __init__(self, responder: Responder, settings: Settings) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = min(MAX_WORKERS, cores + 2)
+        self._responder, self._admission = responder, Admission(settings, responder.slots)
+        self.metrics = Metrics(responder.loop, self._admission, workers)
+        self._workers = ThreadPoolExecutor(workers, "stillframe-request")
+        self._bodies, self._pixels = BodyReader(), PixelBudget()
+        self._key = settings.api_key and hashlib.sha256(settings.api_key.encode()).digest()
+        self._relays: set[Relay] = set()
+        self._draining = False
+
+    def check_key(self, request: Request) -> None:
+        """Digests are compared, so that not even the key's length shows in the time."""
+        if self._key:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            same = hmac.compare_digest(hashlib.sha256(key.strip().encode()).digest(), self._key)
+            if not same or scheme.lower() != "bearer":
+                message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY."
+                raise Refusal(401, "api_key", message, {"www-authenticate": "Bearer"})
+
+    def check_health(self) -> None:
+        """Raises unless new work can be answered."""
+        if not self._responder.healthy:
+            raise _stopped()
+        if self._draining:
+            raise _shutting_down()
+
+    async def drain(self, give_up: Callable[[], bool]) -> bool:
+        """Refuses new work, and waits for the rest until `give_up()`. False if any had to be cut short."""
+        self._draining = True
+        while self._relays and not give_up():  # noqa: ASYNC110 (a signal handler and a hung device can set no event)
+            await asyncio.sleep(0.02)
+        for relay in self._relays:
+            relay.fail(_shutting_down() if self._responder.healthy else _stopped())
+        return not self._relays
+
+    def close(self) -> None:
+        self._workers.shutdown(wait=False)
+
+    async def serve(self, route: str, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answers one POST, and counts and logs it."""
+        request, relay = Request(scope, receive), Relay(self._pacer)
+        try:
+            status = await self._answer(request, handler, relay, send)
+        finally:
+            relay.close()
+            self._relays.discard(relay)
+            self.metrics.in_progress = len(self._relays)
+        seconds, ticket = time.monotonic() - relay.arrived_at, relay.ticket
+        wait = ticket.started_at - ticket.since if ticket and ticket.started_at else None
+        first_token = relay.first_token_at - relay.arrived_at if relay.first_token_at else None
+        self.metrics.count(route, status, seconds, relay.usages)
+        if ticket and ticket.prepared_at:
+            self.metrics.seconds["queue"] += (ticket.started_at or time.monotonic()) - ticket.prepared_at
+        if wait is not None:
+            self.metrics.wait.observe(wait)
+        if first_token is not None:
+            self.metrics.first_token.observe(first_token)
+        facts = {"refused": relay.refused, "wait": wait, "first_token": first_token, "seconds": seconds}
+        log_request(scope, route, status, relay.usages, **facts)
+
+    @functools.cached_property
+    def _pacer(self) -> Pacer:
+        return Pacer()  # Made late, since it belongs to the running event loop.
+
+    async def _answer(self, request: Request, handler: Handler, relay: Relay, send: Send) -> int:
+        try:
+            answer = await self._prepare(request, handler, relay)
+            if isinstance(answer, Delivery):
+                if answer.stream:
+                    return await answer.send_events(relay, send)
+                answer = await answer.whole(relay)
+        except Exception as error:
+            answer = error_response(error)
+            if isinstance(error, Refusal):
+                relay.refused = error.reason
+                self.metrics.refusals[error.reason] += 1
+        read = relay.watching
+        relay.close()  # Before a slow client can keep the place.
+        await (answer(request.scope, request.receive, send) if read else answer_unread(request, answer, send))
+        return answer.status_code
+
+    async def _prepare(self, request: Request, handler: Handler, relay: Relay) -> Response | Delivery:
+        """The body, the worker and the room for pixels are all given back when the work ends."""
+        self.check_key(request)
+        self.check_health()
+        relay.ticket = ticket = self._admission.admit(stated_size(request), relay.fail)
+        self._relays.add(relay)
+        self.metrics.in_progress = len(self._relays)
+        with contextlib.ExitStack() as turn:
+            body = await self._bodies.read(request, ticket, turn)
+            relay.watch(request.receive)
+            work = self._workers.submit(self._work, handler, body, relay)
+            end_turn = turn.pop_all().close
+        try:
+            answer, seconds = await relay.outcome(work, end_turn)
+        finally:
+            if work.cancel():
+                body.clear()  # The pool keeps even cancelled work until a worker is free.
+        self.metrics.seconds["prepare"] += seconds
+        return answer
+
+    def _work(self, handler: Handler, body: bytearray, relay: Relay) -> tuple[Response | Delivery, float]:
+        """Also gives the time that it took, less any wait for the device."""
+        start = time.monotonic()
+        with self._pixels.share() as reserve:
+            try:
+                relay.check()
+                answer = handler(self._responder, body, reserve, relay)
+            except Exception as error:  # Its traceback holds the picture, so it must not outlive the share.
+                answer = error_response(error)
+        return answer, ((relay.ticket and relay.ticket.prepared_at) or time.monotonic()) - start
+
+
+def _stopped() -> HTTPException:
+    return HTTPException(503, "The engine has stopped. See the server's log for the cause, and restart it.")
+
+
+def _shutting_down() -> Refusal:
+    return Refusal(503, "draining", "The server is shutting down. Send the request again.", {"retry-after": "1"})
