@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import resource
 import time
 from collections.abc import Sequence
@@ -44,11 +43,10 @@ class _Connection(NamedTuple):
 
 
 def get_ready() -> None:
-    """Run in a client's process. Every request under way holds a socket."""
+    """Every request under way holds a socket."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    gc.freeze()
 
 
 def send(address: tuple[str, int], bodies: Bodies, arrivals: Sequence[tuple[int, float]], deadline: float) -> Sent:

@@ -11,6 +11,7 @@ from compile.bench.meters import MIB
 from compile.bench.traffic.results import Inside, Stage
 
 _PYTHON = "engine + http"
+_FULL = 0.9
 
 
 class Reading(NamedTuple):
@@ -84,5 +85,9 @@ def _stages(seconds: dict[str, float], workers: float, served: float) -> dict[st
 
 
 def _busiest(stages: dict[str, Stage]) -> str | None:
-    rivals = [name for name in ("device", "prepare", _PYTHON) if name in stages]
-    return max(rivals, key=lambda name: stages[name].busy or 0, default=None)
+    """The first on a request's way that is full, or else the fullest.
+
+    A device that is starved of prompts stays busy with small batches. On a CPU, its time is the engine's too.
+    """
+    busy = {name: stages[name].busy or 0 for name in ("http", "prepare", "device", _PYTHON) if name in stages}
+    return next((name for name in busy if busy[name] >= _FULL), max(busy, key=busy.__getitem__, default=None))

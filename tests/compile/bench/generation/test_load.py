@@ -2,7 +2,8 @@ import itertools
 
 import pytest
 
-from compile.bench.generation.load import NoOverlapError, Stream, summarise_pace
+from compile.bench.generation.load import NoOverlapError, summarise_pace
+from compile.bench.streams import Stream
 
 
 def test_a_batch_counts_only_while_all_of_it_is_decoding():

@@ -121,12 +121,12 @@ def test_a_late_client_is_named():
 @pytest.mark.parametrize(
     ("cores", "verdict"),
     [
-        ({"device_vision": 0.6}, "device, 90% busy, most of all in device_vision."),
-        ({"prepare": 7.6}, "prepare, 95% busy."),
+        ({"device_vision": 0.65, "engine": 1}, "device, 95% busy, most of all in device_vision."),
+        ({"prepare": 7.6, "device_vision": 0.7}, "prepare, 95% busy."),
         ({"http": 0.55}, "engine + http, 85% busy."),
     ],
 )
-def test_the_limit_is_the_busiest_of_what_runs_side_by_side(cores, verdict):
+def test_the_limit_is_the_first_stage_that_is_full_or_else_the_fullest(cores, verdict):
     cores = {"prepare": 2, "queue": 200, "device_vision": 0.4, "device_decode": 0.3, "engine": 0.3, "http": 0.1} | cores
     run = sum_up(80, play(80, max_wait=5), list(readings(**cores)))
     inside = run.inside
