@@ -78,15 +78,36 @@ class LinearOperators(_FewRows):
         out: Tensor = linear.linear(x, *arguments, self._tilings[layer])
         return out
 
+    def project(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None = None, gated: bool = False, residual: Tensor | None = None
+    ) -> Tensor:
+        if gated or not self._rounds(x, matrix):
+            return super().project(x, matrix, norm, gated, residual)
+        y = self._in_float8(x, matrix, norm)
+        return y if residual is None else residual + y
+
+    def feed_forward(self, x: Tensor, norm: Norm, gate_up: Matrix, down: Matrix) -> Tensor:
+        if not self._rounds(x, down):
+            return super().feed_forward(x, norm, gate_up, down)
+        return x + self._in_float8(self.project(x, gate_up, norm), down, gated=True)
+
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if not isinstance(matrix, Packed):
-            return super().multiply(x, matrix)
-        if isinstance(matrix, fp8.Float8) and matrix.rounds(self.rows(x)):
-            codes, scales = fp8.round_activations(x)
-            aligned = matrix.inputs % (4 * fp8.BLOCK) == 0
-            kernel: Callable[..., Tensor] = float8.cublas if self._cublas and aligned else float8.float8
-            return kernel(codes, scales.t().contiguous(), matrix.codes.view(codes.dtype), matrix.scales, x.dtype)
-        return functional.linear(x, stored.expand(*_stored(matrix), x.dtype))
+        if self._rounds(x, matrix):
+            return self._in_float8(x, matrix)
+        if isinstance(matrix, Packed):
+            return functional.linear(x, stored.expand(*_stored(matrix), x.dtype))
+        return super().multiply(x, matrix)
+
+    def _rounds(self, x: Tensor, matrix: Matrix) -> bool:
+        return isinstance(matrix, fp8.Float8) and matrix.rounds(self.rows(x))
+
+    def _in_float8(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, gated: bool = False) -> Tensor:
+        """Here the norm and the gate both come before the product."""
+        assert isinstance(matrix, fp8.Float8)
+        codes, scales = float8.round_float8(x.contiguous(), *(norm or (None, 0.0)), gated)
+        aligned = matrix.inputs % (4 * fp8.BLOCK) == 0
+        kernel: Callable[..., Tensor] = float8.cublas if self._cublas and aligned else float8.float8
+        return kernel(codes, scales, matrix.codes.view(codes.dtype), matrix.scales, x.dtype)
 
 
 def _stored(matrix: Dense | Packed) -> tuple[Tensor, Tensor | None, str, int]:

@@ -105,6 +105,10 @@ class Operators:
             y = functional.silu(y[:, :half]) * y[:, half:]
         return y if residual is None else residual + y
 
+    def feed_forward(self, x: Tensor, norm: Norm, gate_up: Matrix, down: Matrix) -> Tensor:
+        """With its norm and its residual."""
+        return self.project(self.project(x, gate_up, norm, gated=True), down, residual=x)
+
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
         return matrix.multiply(x, self)
 

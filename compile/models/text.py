@@ -62,9 +62,8 @@ class TextLayer(Part):
 
     def mlp(self, x: Tensor, attended: Tensor) -> Tensor:
         """The output projection and the MLP."""
-        project = self.ops.project
-        x = project(attended, self.proj, residual=x)
-        return project(project(x, self.gate_up, self.norm2(), gated=True), self.down, residual=x)
+        x = self.ops.project(attended, self.proj, residual=x)
+        return self.ops.feed_forward(x, self.norm2(), self.gate_up, self.down)
 
     def at_rows(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Tensor, tree: Tree | None) -> Tensor:
         """This layer's output at a few rows: keys and values for every token, and all else for those alone."""

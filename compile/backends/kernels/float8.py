@@ -13,8 +13,42 @@ from torch.library import triton_op, wrap_triton
 
 from compile.formats import fp8
 
-_TOKENS = 64
+_TOKENS, _GROUPS = 64, 16
+LARGEST = tl.constexpr(fp8.LARGEST)
 BLOCK, TOKENS = tl.constexpr(fp8.BLOCK), tl.constexpr(_TOKENS)
+
+
+@triton.jit
+def round_row(  # type: ignore[no-untyped-def]
+    x, norm, codes, scales, rows,
+    K: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, GATED: tl.constexpr, GROUPS: tl.constexpr,
+):  # fmt: skip
+    """Rounds a token's values, after the norm or the gate that comes before the layer. A norm needs the whole row."""
+    token, groups = tl.program_id(0), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    inputs = groups[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    row, real = x + token.to(tl.int64) * (2 * K if GATED else K) + inputs, inputs < K
+    values = tl.load(row, real, 0.0).to(tl.float32)
+    if GATED:
+        values *= tl.sigmoid(values) * tl.load(row + K, real, 0.0).to(tl.float32)
+    if NORM:
+        values *= tl.rsqrt(tl.sum(values * values) / K + EPS) * tl.load(norm + inputs, real, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / LARGEST
+    tl.store(codes + token * K + inputs, (values * (1 / scale)[:, None]).to(tl.float8e4nv), real)
+    tl.store(scales + groups * rows + token, scale, groups < K // BLOCK)
+
+
+@triton_op("stillframe::round_float8", mutates_args=())
+def round_float8(x: Tensor, norm: Tensor | None, eps: float, gated: bool) -> tuple[Tensor, Tensor]:
+    """The codes, and their scales as [K / 128, rows]."""
+    rows, k = x.shape[0], x.shape[1] // (1 + gated)
+    codes = torch.empty((rows, k), dtype=torch.float8_e4m3fn, device=x.device)
+    scales = torch.empty((k // fp8.BLOCK, rows), dtype=torch.float32, device=x.device)
+    groups = _GROUPS if norm is None else triton.next_power_of_2(k // fp8.BLOCK)
+    wrap_triton(round_row)[rows, -(-k // (groups * fp8.BLOCK))](
+        x, x if norm is None else norm, codes, scales, rows,
+        K=k, EPS=eps, NORM=norm is not None, GATED=gated, GROUPS=groups,
+    )  # fmt: skip
+    return codes, scales
 
 
 @triton.jit

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
+from compile.backends.kernels.fragments import products
 from compile.backends.kernels.stored import FP8, INT4, KINDS, PLAIN, decode, read_scale
 
 MAX_ROWS = 16
@@ -40,34 +41,45 @@ def _values(x, norm, inputs, K: tl.constexpr, NORM: tl.constexpr):  # type: igno
 
 
 @triton.jit
-def _products(  # type: ignore[no-untyped-def]
-    weight, scales, outputs, places, real, low, high,
-    K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
-    """Each thread's sum over eight stored values of each output: [places, outputs, 1].
+def _bytes(word, x, MASK: tl.constexpr, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The sum of eight inputs times these bits of a 64-bit word's bytes, over 2 ** 60.
 
     A code that is only masked, and not shifted, is a subnormal float. Its input is scaled up to match.
     """
     within = tl.arange(0, 8)[None, None, :]
-    if KIND == PLAIN:
-        values = tl.load(weight + outputs * ROW + places + within, real, 0.0, eviction_policy="evict_first")
-        sums = tl.sum(values.to(tl.float32) * low, 2, keep_dims=True)
+    half = (word >> (within // 4 * 32).to(tl.int64)).to(tl.int32)
+    if KIND == FP8:
+        bits, power = ((half << (24 - within % 4 * 8)) >> 4) & -0x78100000, 60
     else:
-        words = weight.to(tl.pointer_type(tl.int64)) + outputs * (ROW // 8) + places // 8
-        half = (tl.load(words, real, 0, eviction_policy="evict_first") >> (within // 4 * 32).to(tl.int64)).to(tl.int32)
+        at = within % 4 % 3 * 8
+        bits, power = (half >> tl.where(within % 4 == 3, 24, 0)) & (MASK << at), 89 - at - (4 if MASK == 240 else 0)
+    gain = ((within * 0 + 127 + power) << 23).to(tl.float32, bitcast=True)
+    return tl.sum(bits.to(tl.float32, bitcast=True) * (x * gain), 2, keep_dims=True)
+
+
+@triton.jit
+def _products(  # type: ignore[no-untyped-def]
+    weight, scales, outputs, places, real, low, high,
+    K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """Each thread's sum for each output: [places, outputs, 1]. It takes 8 plain weights, or 16 packed ones."""
+    if KIND == PLAIN:
+        at = weight + outputs * ROW + places + tl.arange(0, 8)[None, None, :]
+        sums = tl.sum(tl.load(at, real, 0.0, eviction_policy="evict_first").to(tl.float32) * low, 2, keep_dims=True)
+    else:
+        words = weight.to(tl.pointer_type(tl.int64)) + outputs * (ROW // 8)
         scale, zero = read_scale(scales, outputs, places * (K // ROW), real, K, KIND, GROUP)
-        if KIND == FP8:
-            tiny = (((half << (24 - within % 4 * 8)) >> 4) & -0x78100000).to(tl.float32, bitcast=True)
-            sums = tl.sum(tiny * (low * 2.0**60), 2, keep_dims=True) * (scale * 2.0**60)
+        if KIND == INT4:
+            word = tl.load(words + places // 8, real, 0, eviction_policy="evict_first")
+            sums = _bytes(word, low, 15, KIND) + _bytes(word, high, 240, KIND)
         else:
-            half, at = half >> tl.where(within % 4 == 3, 24, 0), within % 4 % 3 * 8
-            gain = ((127 + 70 - at) << 23).to(tl.float32, bitcast=True)
-            tiny = (half & ((15 if KIND == INT4 else 255) << at)).to(tl.float32, bitcast=True)
-            sums = tl.sum(tiny * (low * gain), 2, keep_dims=True)
-            if KIND == INT4:
-                tiny = (half & (240 << at)).to(tl.float32, bitcast=True)
-                sums, low = sums + tl.sum(tiny * (high * gain), 2, keep_dims=True) * 0.0625, low + high
-            sums = (sums * 2.0**79 - zero * tl.sum(low, 2, keep_dims=True)) * scale
+            pair = words + places // 16 * 2 + tl.arange(0, 2)[None, None, :]
+            first, second = tl.split(tl.load(pair, real, 0, eviction_policy="evict_first"))
+            sums = _bytes(first[:, :, None], low, 255, KIND) + _bytes(second[:, :, None], high, 255, KIND)
+        sums *= 2.0**60
+        if KIND != FP8:
+            sums -= zero * tl.sum(low + high, 2, keep_dims=True)
+        sums *= scale
     return sums
 
 
@@ -80,16 +92,17 @@ def one_row(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     before = tl.load(residual + outputs, outputs < N).to(tl.float32) if ADD else 0.0
-    y = tl.zeros((INPUTS // 8, OUTPUTS, 1), tl.float32)
-    up, squares, lines = y, tl.zeros((INPUTS // 8, 1, 8), tl.float32), outputs[None, :, None]
+    SPAN: tl.constexpr = 8 if KIND == PLAIN else 16 * ROW // K
+    y = tl.zeros((INPUTS // SPAN, OUTPUTS, 1), tl.float32)
+    up, squares, lines = y, tl.zeros((INPUTS // SPAN, 1, 8), tl.float32), outputs[None, :, None]
     for first in tl.static_range(0, ROW, INPUTS):
-        places = first + 8 * tl.arange(0, INPUTS // 8)[:, None, None]
+        places = first + SPAN * tl.arange(0, INPUTS // SPAN)[:, None, None]
         inputs, real = places * (K // ROW) + tl.arange(0, 8)[None, None, :], places < ROW
         if N % OUTPUTS != 0:
             real &= lines < N
         low, more = _values(x, norm, inputs, K, NORM)
         high, squares = low, squares + more
-        if KIND == INT4:
+        if KIND != PLAIN:
             high, more = _values(x, norm, inputs + 8, K, NORM)
             squares += more
         y += _products(weight, scales, lines, places, real, low, high, K, ROW, KIND, GROUP)
@@ -160,16 +173,35 @@ def few_rows(  # type: ignore[no-untyped-def]
     _finish(tl.sum(y, 0), tl.sum(up, 0), diagonal[None, :], before, out + at, real, K, EPS, NORM, GATED)
 
 
+@triton.jit
+def eight_rows(  # type: ignore[no-untyped-def]
+    x, weight, scales, norm, residual, out, rows,
+    N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
+    EPS: tl.constexpr, NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    outputs = tl.program_id(0) * 16 + tl.arange(0, 8)[:, None, None, None] + 8 * tl.arange(0, 2)[None, None, :, None]
+    tokens = tl.program_id(1) * 8 + 2 * tl.arange(0, 4)[None, :, None, None] + tl.arange(0, 2)[None, None, None, :]
+    at, real = tokens * N + outputs, (tokens < rows) & (outputs < N)
+    before = tl.load(residual + at, real).to(tl.float32) if ADD else 0.0
+    y, up, squares = products(x, weight, scales, norm, rows, N, K, ROW, KIND, GROUP, NORM, GATED, LANES)
+    _finish(y, up, squares, before, out + at, real, K, EPS, NORM, GATED)
+
+
 def launch(
     wrap: Callable[[Any], Any], x: Tensor, weight: Tensor, scales: Tensor | None, kind: str, group: int,
     norm: Tensor | None, eps: float, gated: bool, residual: Tensor | None, tiling: list[int],
 ) -> Tensor:  # fmt: skip
-    """`tiling` is a tile's tokens, outputs and stored inputs, then the lanes, the warps and the pipeline's stages."""
+    """`tiling` is a tile's tokens, outputs and stored inputs, then the lanes, the warps and the pipeline's stages.
+
+    With no inputs, the lanes read the weight straight into registers.
+    """
     tokens, outputs, inputs, lanes, warps, stages = tiling
     (rows, k), n = x.shape, weight.shape[0] // (1 + gated)
     out = torch.empty((rows, n), dtype=x.dtype, device=x.device)
     optional = [x if tensor is None else tensor for tensor in (scales, norm, residual)]
-    (wrap(one_row) if tokens == 1 else wrap(few_rows))[(-(-n // outputs),)](
+    kernel = wrap(one_row) if tokens == 1 else wrap(few_rows) if inputs else wrap(eight_rows)
+    kernel[-(-n // outputs), (rows + tokens - 1) // tokens](
         x, weight, *optional, out, rows, N=n, K=k, ROW=weight.shape[1], KIND=KINDS.index(kind), GROUP=group,
         EPS=eps, NORM=norm is not None, GATED=gated, ADD=residual is not None,
         OUTPUTS=outputs, INPUTS=inputs, LANES=lanes, TOKENS=tokens, num_warps=warps, num_stages=stages,
@@ -187,15 +219,17 @@ def linear(
 
 def tilings(rows: int, kind: str, group: int, dtype: torch.dtype) -> list[list[int]]:
     """Those worth timing. The last runs on every GPU and Triton that is supported."""
+    direct = [[8, 16, 0, lanes, lanes, 1] for lanes in (2, 4, 8, 16) if dtype == torch.float16]
     if rows == 1:
-        tiles = [(2, 1024), (2, 2048), (4, 512), (4, 1024)]
-        if kind != "plain":
-            tiles = [(8, 256), (8, 512), (8, 1024), (4, 512), (4, 1024)]
-        return [[1, outputs, inputs, 1, inputs // 256, 1] for outputs, inputs in tiles]
+        shapes = (
+            [(2, 4), (2, 8), (4, 2), (4, 4)] if kind == "plain" else [(8, 1), (8, 2), (4, 1), (2, 4), (4, 2), (4, 4)]
+        )
+        span = 8 if kind in ("plain", "int4") else 16
+        return direct + [[1, outputs, 32 * span * warps, 1, warps, 1] for outputs, warps in shapes]
     most = 128 if kind == "plain" else min(64, group // (2 if kind == "int4" else 1))
     safe = [MAX_ROWS, 16, min(most, 32 if dtype == torch.float32 else 64), 4, 4, 3]
     if dtype == torch.float32:
         return [safe]
-    shapes = [(16, 64, 4, 3), (16, 64, 4, 5), (16, 128, 4, 3), (8, 128, 4, 3), (32, 64, 4, 3), (16, 64, 8, 3)]
-    found = {(8 if rows <= 8 else 16, n, min(k, most), lanes, lanes, stages) for n, k, lanes, stages in shapes}
-    return [*(list(tiling) for tiling in sorted(found) if list(tiling) != safe), safe]
+    tiles = [(16, 64, 3), (16, 64, 5), (8, 128, 3), (32, 64, 3)]
+    found = {(8 if rows <= 8 else 16, outputs, min(inputs, most), 4, 4, stages) for outputs, inputs, stages in tiles}
+    return [*direct, *(list(tiling) for tiling in sorted(found) if list(tiling) != safe), safe]

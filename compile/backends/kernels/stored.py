@@ -40,11 +40,7 @@ def decode(codes, scale, zero, KIND: tl.constexpr, dtype: tl.constexpr):  # type
         values, scale = (((codes & 127) << 7) | ((codes & 128) << 8)).to(tl.float16, bitcast=True), scale * 256
     else:
         values = (codes | 0x6400).to(tl.float16, bitcast=True) - (zero + 1024).to(tl.float16)
-    if dtype == tl.float16:
-        weights = values * scale.to(tl.float16)
-    else:
-        weights = (values.to(tl.float32) * scale).to(dtype)
-    return weights
+    return values * scale.to(tl.float16) if dtype == tl.float16 else (values.to(tl.float32) * scale).to(dtype)
 
 
 @triton.jit

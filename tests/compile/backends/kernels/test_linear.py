@@ -8,7 +8,7 @@ from compile.formats.integers import Integers
 from compile.formats.packed import Codes
 from compile.formats.scheme import Scheme
 from compile.models.matrix import Dense
-from compile.models.operators import Norm, Operators
+from compile.models.operators import Norm, Operators, rms_norm
 from tests.support.triton_interpreter import ForOrin, expand, project
 
 linear = pytest.importorskip("compile.backends.kernels.linear")
@@ -67,14 +67,22 @@ def test_the_fused_layer_gives_the_defined_result(run, name, dtype, form, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize("form", FORMATS, ids=str)
-def test_so_does_every_tiling_that_a_build_may_choose_in_bfloat16(form, rows):
-    arguments, plain = layer("qkv", rows, *form, torch.bfloat16)
+@pytest.mark.parametrize(
+    ("name", "rows", "dtype"),
+    [
+        ("gate_up", 11, torch.float16),
+        ("down", 1, torch.float16),
+        ("qkv", 7, torch.bfloat16),
+        ("qkv", 1, torch.bfloat16),
+    ],
+)
+def test_so_does_every_tiling_that_a_build_may_choose(form, name, rows, dtype):
+    arguments, plain = layer(name, rows, *form, dtype)
     moved = [x.cuda() if isinstance(x, torch.Tensor) else x for x in arguments]
-    for tiling in linear.tilings(rows, *form[:2], torch.bfloat16):
+    for tiling in linear.tilings(rows, *form[:2], dtype):
         found = project(*moved, tiling).float().cpu()
-        torch.testing.assert_close(found, defined(arguments, plain), atol=BOUNDS[torch.bfloat16], rtol=0.01)
+        torch.testing.assert_close(found, defined(arguments, plain), atol=BOUNDS[dtype], rtol=0.01)
 
 
 @pytest.mark.parametrize("rows", [1, 4])
@@ -96,8 +104,9 @@ def test_expanding_gives_the_plain_weights(run, form, dtype):
 def test_every_format_compiles_for_an_orin_within_its_shared_memory(kind):
     for rows in (1, 8):
         arguments, plain = layer("gate_up", rows, kind, 128, 128, 1024, torch.float16)
-        tiling = linear.tilings(rows, kind, 128, torch.float16)[-1]
-        assert linear.launch(ForOrin, *arguments, tiling).shape == (rows, 128)
+        tilings = linear.tilings(rows, kind, 128, torch.float16)
+        for tiling in [tilings[-1], tilings[1]][: 1 + (rows > 1)]:
+            assert linear.launch(ForOrin, *arguments, tiling).shape == (rows, 128)
     if kind != "plain":
         assert stored.launch(ForOrin(stored.expand_words), *arguments[1:5], torch.float16).shape == plain.shape
 
@@ -113,3 +122,16 @@ def test_fp8_tensor_cores_give_the_product_of_the_rounded_activations(kernel):
     weight = codes.cuda().view(rounded.dtype)
     found = getattr(float8, kernel)(rounded, x_scales.t().contiguous(), weight, scales.cuda(), torch.float16)
     torch.testing.assert_close(found.float().cpu(), fp8.rounded(x) @ plain.T, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("normed", "gated"), [(False, False), (True, False), (False, True)])
+def test_activations_are_rounded_as_defined_after_their_norm_or_gate(normed, gated):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8")
+    x, gain = torch.randn(9, 2560 * (1 + gated), device="cuda"), torch.randn(2560, device="cuda")
+    exact = rms_norm(x, gain, 1e-6) if normed else torch.nn.functional.silu(x[:, :2560]) * x[:, 2560:] if gated else x
+    codes, scales = float8.round_float8(x, gain if normed else None, 1e-6, gated)
+    expected = fp8.round_activations(exact)
+    torch.testing.assert_close(scales.T, expected[1])
+    assert (codes.float() != expected[0].float()).float().mean() < 1e-3  # Those on the edge between two codes.
