@@ -29,7 +29,11 @@ def usage() -> str:
         ("model=qwen3-vl-2b", f"a preset: {', '.join(presets('model'))}"),
         ("model.source=", "a hub id or a folder, in place of the preset's; its own files give its family and geometry"),
         ("model.weights=pretrained", "or random: the true geometry with no download, to size a board"),
-        ("workload=score", "score: one token and its log-probabilities, with no KV cache; chat: replies of any length"),
+        (
+            "workload=score",
+            "score: one token and its log-probabilities, with no KV cache; chat: replies of any length;",
+        ),
+        ("", "throughput: chat for a large GPU, with shapes.batch=256 and shapes.cache_tokens=262144"),
     ]
     for file in ("config.yaml", "workload/score.yaml", "workload/chat.yaml"):
         section, owner = "", f"{Path(file).stem}: " if "/" in file else ""
@@ -65,6 +69,8 @@ def report(built: Built) -> str:
     if manifest.packed:
         rounds = f"; their kernels may round activations to {manifest.activations}" * bool(manifest.activations)
         lines.append(f"  packed    {' and '.join(manifest.packed)} weights{rounds}")
+    if manifest.cache:
+        lines.append(f"  cache     keys and values are rounded to {manifest.cache}")
     if cost := verdict.cost:
         lines.append(
             f"  cost      KL divergence {cost.kl_divergence:.2g} from the original, and the same likeliest token at "

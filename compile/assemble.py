@@ -49,6 +49,7 @@ class Assembler:
             files=self._files,
             packed=tuple(sorted({scheme.title for scheme in plan.schemes})),
             activations=plan.activations,
+            cache=plan.cache,
         )
         write_manifest(folder, manifest)
         return manifest

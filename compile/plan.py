@@ -54,5 +54,14 @@ class Plan(Struct, frozen=True):
         """The type below the package's own that some kernels round their inputs to, if any."""
         return max({scheme.activations for scheme in self.schemes} - {self.dtype}, default="")
 
+    @property
+    def cache(self) -> str:
+        """The type that keys and values are rounded to, if any."""
+        return "float8_e4m3fn" if self.settings.cache_dtype == "fp8" else ""
+
+    @property
+    def narrowest(self) -> str:
+        return self.cache or self.activations or self.dtype
+
     def stage_of(self, block: str) -> str:
         return next(name for name, stage in self.stages.items() if block in stage.blocks)

@@ -32,6 +32,7 @@ VALUES = {
     "device": ("auto", "cuda", "cpu"),
     "dtype": ("auto", "float16", "bfloat16", "float32"),
     "quantize": ("none", "int8", "int4"),
+    "cache_dtype": ("auto", "fp8"),
 }
 MIN_PIXELS, MAX_PIXELS = 64 * 64, 4096 * 4096
 # Any other value of these keys is part of the default output's name.
@@ -90,6 +91,7 @@ class Settings(Section, frozen=True):
     prompt: Prompt
     command: str
     """The command line that these came from."""
+    cache_dtype: str = "auto"
 
     @property
     def random(self) -> bool:
@@ -220,6 +222,7 @@ def _complete(fields: dict[str, Any], given: dict[str, str]) -> None:
         model.update(geometry=None, source=str(folder.absolute()) if folder.exists() else model["source"])
         name = source_name(str(model["source"])).lower()
     marks = [mark for mark in (fields["quantize"], fields["workload"], model["weights"]) if mark not in _USUAL]
+    marks += ["fp8-cache"] * (fields.get("cache_dtype") == "fp8")
     fields["output"] = fields["output"] or "-".join([f"artifacts/{name}", *marks])
 
 

@@ -12,9 +12,11 @@ STEP = 32
 TREE_TEXTS = 2
 MIN_PREFIX, MAX_PREFIX = 32, 1024
 # The tokens of prompts in one step: a frame and a question, within these bounds. Replies pause while a step lasts.
-MIN_CHUNK, MAX_CHUNK, QUESTION = 512, 2048, 256
+MIN_CHUNK, MAX_CHUNK, QUESTION = 1024, 2048, 256
 # Up to this many sequences, a step's time goes to reading the weights.
 FEW_ROWS = 16
+# A package for this many conversations keeps a large GPU busy, where every token of padding costs as a real one does.
+CROWD, CROWD_STEP = 64, 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Buckets:
     context: int = 0
     cache: int = 0
     """These two are whole pages."""
+    fp8_cache: bool = False
 
 
 def ladder(top: int, bottom: Sequence[int] = (128,)) -> list[int]:
@@ -42,21 +45,27 @@ def ladder(top: int, bottom: Sequence[int] = (128,)) -> list[int]:
     return [rung for rung in rungs if rung * 1.1 < top] + [top]
 
 
-def choose_buckets(layout: Layout, shapes: Shapes, device: str) -> Buckets:
+def choose_buckets(layout: Layout, shapes: Shapes, device: str, fp8_cache: bool = False) -> Buckets:
     tiles = [layout.tile_tokens(*size) for size in shapes.images]
     frames = {sum(counts) for counts in tiles if counts}
     vision = sorted({count for counts in tiles for count in counts})
     padded = [] if layout.uniform_tiles else ladder(layout.max_tokens)
     if shapes.context:
         context, cache = (_round_up(tokens, PAGE) for tokens in (shapes.context, shapes.cache_tokens))
-        chunk = min(context, MAX_CHUNK, max(MIN_CHUNK, _round_up(max(frames, default=0) + QUESTION, 128)))
-        chunk = max(chunk, shapes.batch)
+        crowded = device == "cuda" and shapes.batch >= CROWD
+        wanted = MAX_CHUNK if crowded else max(MIN_CHUNK, _round_up(max(frames, default=0) + QUESTION, 128))
+        chunk = max(min(context, MAX_CHUNK, wanted), shapes.batch)
         # A CPU pays for every token of padding.
         prefill = ladder(chunk, (32, 128) if device == "cuda" else (16, 32, 48, 64, 96, 128, 192))
         decode = sorted({*(1 << n for n in range(shapes.batch.bit_length())), shapes.batch})
+        if crowded:
+            prefill = sorted({*prefill, *range(CROWD_STEP, chunk, CROWD_STEP)})
+            decode = sorted({*decode, *range(CROWD, shapes.batch, CROWD_STEP // 2)})
         # The rows that the vision programs write, and a ring for a chunk's tiles, the last of which may stick out.
         features = chunk + 2 * max([*vision, *padded], default=0)
-        return Buckets(features, vision, padded, prefill=prefill, decode=decode, context=context, cache=cache)
+        return Buckets(
+            features, vision, padded, prefill=prefill, decode=decode, context=context, cache=cache, fp8_cache=fp8_cache
+        )
 
     text_tokens = shapes.text_tokens
     step = _round_up(text_tokens, 8 * STEP) // 8

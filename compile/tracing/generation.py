@@ -7,6 +7,7 @@ from compile.models.operators import Draw, Step
 from compile.tracing.blocks import spec_of
 from compile.tracing.buckets import FEW_ROWS, Buckets
 from compile.tracing.recorder import Recorder
+from runtime.backends.operators.cache import SCALE_BYTES
 from runtime.generation import columns as at
 from runtime.package.manifest import Program
 
@@ -23,8 +24,10 @@ def record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> li
                 read("sequences", "int32", rows, at.PAGES + buckets.context // at.PAGE),
             )
             features = [read(f"features.{n}", dtype, buckets.features, width) for n in range(model.feature_sets)]
-            shape = (buckets.cache, 2, layer.kv_heads, layer.head_dim)
-            caches = [read(f"cache.{n}", dtype, *shape) for n in range(len(text.layers))]
+            held, entry = ("uint8", layer.head_dim + SCALE_BYTES) if buckets.fp8_cache else (dtype, layer.head_dim)
+            caches = [
+                read(f"cache.{n}", held, buckets.cache, 2, layer.kv_heads, entry) for n in range(len(text.layers))
+            ]
             draw = Draw(
                 read("picks", "int32", rows, at.MAX_PICKS),
                 read("allowed", "int32", rows, -(-vocabulary // 32)),

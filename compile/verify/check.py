@@ -23,9 +23,7 @@ def check(plan: Plan, expected: Expectation) -> Verdict:
     prompter, executor = Prompter(package), Executor(package)
     with contextlib.closing(open_workload(executor, prompter.tokenizer.size)) as workload:
         errors = np.array([error for case in expected.cases for error in _errors(workload, case)])
-        bound, worst_bound = bounds(
-            [row for case in expected.cases for row in case.rows], plan.activations or plan.dtype
-        )
+        bound, worst_bound = bounds([row for case in expected.cases for row in case.rows], plan.narrowest)
         changed = []
         if expected.answers and np.isfinite(errors).all():
             for frame, theirs in expected.answers.items():

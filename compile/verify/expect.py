@@ -23,7 +23,7 @@ def expect(plan: Plan, frames: Sequence[Path]) -> Expectation:
     prompter = Prompter(Package.open(plan.package))
     exact = Reference(plan, torch.float32)
     answers = {frame: decide(prompter, exact.score, *ask_about(frame, plan.settings.prompt))[0][0] for frame in frames}
-    rough = None if plan.dtype == "float32" and not plan.activations else Reference(plan, torch.bfloat16)
+    rough = None if plan.narrowest == "float32" else Reference(plan, torch.bfloat16)
     probes, generates = make_probes(plan, prompter), plan.buckets.context > 0
     cases = [case for probe in probes for case in _cases(probe, exact, rough, generates)]
     return Expectation(

@@ -17,6 +17,7 @@ from compile.models import build_model
 from compile.models.family import VisionFamily
 from compile.plan import Plan
 from compile.verify.twin import Twin
+from runtime.backends.operators import cache
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.prompts import Prompt
 from runtime.scoring.job import Job, Scores
@@ -32,12 +33,22 @@ class _Weights:
         return self._twin.read(f"{self._module}.{name}")
 
 
+class _RoundingCache(transformers.DynamicCache):
+    """Rounds keys and values as an FP8 cache does, and keeps none."""
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        entries = torch.stack([keys[0], values[0]]).permute(2, 0, 1, 3)
+        rounded = cache.decode(cache.encode(entries, torch.uint8), keys.dtype).permute(1, 2, 0, 3)
+        return rounded[:1], rounded[1:]
+
+
 class Reference:
     def __init__(self, plan: Plan, dtype: torch.dtype, original: bool = False) -> None:
         """In BF16, it also rounds to FP8 wherever the package does. For `original`, see `Twin`."""
         # A GPU would otherwise round FP32 to ten bits in convolutions.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         self._device, self._dtype = plan.device, dtype
+        self._rounds_cache = bool(plan.cache) and dtype != torch.float32
         self._family = build_model(plan.config, plan.processor, "float32")
         with init_empty_weights(include_buffers=False):
             config = transformers.AutoConfig.from_pretrained(plan.checkpoint, trust_remote_code=False)
@@ -74,6 +85,8 @@ class Reference:
         moved: dict[str, Any] = {
             key: x.to(self._device, self._dtype if x.is_floating_point() else None) for key, x in inputs.items()
         }
+        if self._rounds_cache:
+            moved["past_key_values"] = _RoundingCache()
         self._model.model.rope_deltas = None  # Qwen3-VL keeps the last call's, for generation.
         logits: Tensor = self._model(**moved, use_cache=False).logits[0]
         return logits.float().log_softmax(-1).cpu().numpy()

@@ -1,6 +1,7 @@
 # @package _global_
 # Replies of many tokens, for a few users at once.
 workload: chat
+cache_dtype: auto # auto, which is dtype, or fp8: it halves the KV cache, and rounds keys and values
 shapes:
   context: 4096 # the most tokens in one conversation, its pictures and its reply included
   batch: 8 # the most conversations that run at once

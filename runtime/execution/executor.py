@@ -82,8 +82,12 @@ class Executor:
         self._storage: Storage | None = storage  # A graph does not keep its kernels or their weights alive.
         self._places = storage.places
         self._replays = {(p.kind, p.size): replay for p, replay in zip(programs, replays, strict=True)}
-        # Two of each kind: one launch is staged while the one before it runs.
-        self._stages = {kind: deque([_Stage(), _Stage()]) for kind in self.programs}
+        # One launch is staged while the one before it runs. A step of a large batch may launch many pictures.
+        pictures = 2 + self.manifest.limits.batch // 32
+        self._stages = {
+            kind: deque(_Stage() for _ in range(2 if kind in ("prefill", "decode") else pictures))
+            for kind in self.programs
+        }
         self._rows: dict[str, tuple[np.ndarray, Mark]] = {}
 
     def largest(self, kind: str) -> Program:

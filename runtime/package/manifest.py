@@ -125,3 +125,5 @@ class Manifest(Struct, frozen=True):
     """The schemes of the text model's packed weights, such as `GPTQ Int4`."""
     activations: str = ""
     """The type below `dtype` that their kernels round activations to, if any."""
+    cache: str = ""
+    """The type below `dtype` that the KV cache holds, if any."""

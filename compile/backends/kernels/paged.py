@@ -1,4 +1,4 @@
-"""Attention over the paged cache [places, 2, KV heads, D], from the raw output of the QKV projection.
+"""Attention over the paged cache, from the raw output of the QKV projection.
 
 These kernels also norm and rotate queries and keys, and write the cache. Their work follows the tokens present.
 """
@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
+from compile.backends.kernels.entries import read_entries, write_entry
 from runtime.generation import columns
 
 PAGE, PLACE, TOKEN_COLUMNS = (
@@ -51,42 +52,42 @@ def _write(  # type: ignore[no-untyped-def]
     qkv, cache, tokens, turned, token, head, members,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Puts a token's key and value in the cache, and returns them. Padding's value is 0."""
+    """Puts a token's key and value in the cache, and returns them as it holds them. Padding's value is 0."""
     dims = tl.arange(0, WIDTH)
     place = tl.load(tokens + token * TOKEN_COLUMNS + PLACE).to(tl.int64)
     real = (place >= 0) & (dims < D)
     key = tl.sum(tl.where(members[:, None] == GROUP, turned.to(tl.float32), 0.0), 0)
     value = tl.load(qkv + (token * HEADS * (GROUP + 2) + HEADS * (GROUP + 1) + head) * D + dims, dims < D, 0.0)
-    at = cache + (place * 2 * HEADS + head) * D + dims
-    tl.store(at, key.to(value.dtype), real)
-    tl.store(at + HEADS * D, value, real)
-    return key, tl.where(real, value.to(tl.float32), 0.0)
+    key = write_entry(cache, place, head, key, HEADS, D, WIDTH)
+    return key, tl.where(real, write_entry(cache, place, HEADS + head, value.to(tl.float32), HEADS, D, WIDTH), 0.0)
 
 
 @triton.jit
 def _fold(  # type: ignore[no-untyped-def]
-    acc, total, peak, q, sees, cache, pages, start, stop, step,
+    acc, total, peak, q, sees, cache, head, pages, start, stop, step,
     HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr,
     SCALE: tl.constexpr, EDGE: tl.constexpr,
 ):  # fmt: skip
     """Folds tiles of keys into a running softmax. With EDGE, a tile may pass `stop`, or a row's last key in `sees`."""
-    dims = tl.arange(0, WIDTH)[None, :]
+    SCALED: tl.constexpr = cache.dtype.element_ty == tl.uint8
     for first in tl.range(start, stop, step):
         keys = first + tl.arange(0, KEYS)
         page = tl.load(pages + keys // PAGE, keys < stop, 0).to(tl.int64)
-        at = cache + (page * PAGE + keys % PAGE)[:, None] * (2 * HEADS * D) + dims
-        if EDGE or D != WIDTH:  # What lies past the end is another request's, and may hold a NaN.
-            real = (keys[:, None] < stop) & (dims < D)
-            k, v = tl.load(at, real, 0.0), tl.load(at + HEADS * D, real, 0.0)
-        else:
-            k, v = tl.load(at), tl.load(at + HEADS * D)
+        places = page * PAGE + keys % PAGE
+        # What lies past the end is another request's, and may hold a NaN.
+        k, k_scales = read_entries(cache, places, head, keys < stop, q.dtype, HEADS, D, WIDTH, EDGE)
+        v, v_scales = read_entries(cache, places, HEADS + head, keys < stop, q.dtype, HEADS, D, WIDTH, EDGE)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if SCALED:
+            scores *= k_scales[None, :]
         if EDGE:
             scores = tl.where(keys[None, :] <= sees[:, None], scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - higher[:, None])
         fade = tl.exp2(peak - higher)
         total = total * fade + tl.sum(weights, 1)
+        if SCALED:
+            weights *= v_scales[None, :]
         acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
         peak = higher
     return acc, total, peak
@@ -112,7 +113,7 @@ def attend_parts(  # type: ignore[no-untyped-def]
     else:
         acc, total, peak = _fold(
             acc, tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), -1e30, tl.float32), q, members * 0 + earlier - 1,
-            cache + head * D, sequences + token * STRIDE + PAGES, part * KEYS, earlier, (PARTS - 1) * KEYS,
+            cache, head, sequences + token * STRIDE + PAGES, part * KEYS, earlier, (PARTS - 1) * KEYS,
             HEADS, D, WIDTH, KEYS, SCALE, True,
         )  # fmt: skip
         total = tl.where(total == 0, 1.0, total)
@@ -172,12 +173,12 @@ def attend_runs(  # type: ignore[no-untyped-def]
     stop = tl.where(first < count, tl.minimum(earlier + first + span, length), 0)
     whole = tl.minimum(earlier + first + 1, stop) // KEYS * KEYS
     acc, total = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS,), tl.float32)
-    peak, keys, pages, sees = tl.full((ROWS,), -1e30, tl.float32), cache + head * D, row + PAGES, earlier + own
+    peak, pages, sees = tl.full((ROWS,), -1e30, tl.float32), row + PAGES, earlier + own
     acc, total, peak = _fold(
-        acc, total, peak, q, sees, keys, pages, 0, whole, KEYS, HEADS, D, WIDTH, KEYS, SCALE, False
+        acc, total, peak, q, sees, cache, head, pages, 0, whole, KEYS, HEADS, D, WIDTH, KEYS, SCALE, False
     )
     acc, total, peak = _fold(
-        acc, total, peak, q, sees, keys, pages, whole, stop, KEYS, HEADS, D, WIDTH, KEYS, SCALE, True
+        acc, total, peak, q, sees, cache, head, pages, whole, stop, KEYS, HEADS, D, WIDTH, KEYS, SCALE, True
     )
     attended = tl.where(real, acc / tl.where(total == 0, 1.0, total)[:, None], 0.0)
     last = tl.where(n == BATCH - 1, size - start, count)  # The last sequence clears the padding.
@@ -190,7 +191,7 @@ def launch(
 ) -> Tensor:  # fmt: skip
     """With `parts`, each sequence has one token. `tiling` is the rows and keys in a tile, the warps and the stages."""
     rows, keys, warps, stages = tiling
-    size, (_, _, heads, width) = qkv.shape[0], cache.shape
+    size, heads, width = qkv.shape[0], cache.shape[2], 2 * cos.shape[1]
     group, padded = qkv.shape[1] // (heads * width) - 2, max(16, triton.next_power_of_2(width))
     shape = {"HEADS": heads, "GROUP": group, "D": width, "WIDTH": padded}
     fold = {"STRIDE": sequences.shape[1], "SCALE": math.log2(math.e) / math.sqrt(width), "KEYS": keys}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from runtime.backends.operators.cache import decode, encode
 from runtime.generation.columns import COUNT, LENGTH, PAGE, PAGES, PLACE, START
 
 # Beyond this many runs of pages, gathering them costs less than a call for each.
@@ -14,10 +15,10 @@ _MOST_RUNS = 8
 
 
 def attend_paged(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, tokens: Tensor, sequences: Tensor) -> Tensor:
-    """Writes k and v [T, KV heads, D] into the cache [places, 2, KV heads, D], and then attends. Padding gets 0."""
+    """Writes k and v [T, KV heads, D] into the cache, and then attends. Padding gets 0."""
     rows = sequences.cpu().numpy()
     real = int(rows[:, COUNT].sum())
-    cache.index_copy_(0, tokens[:real, PLACE].long(), torch.stack([k[:real], v[:real]], 1))
+    cache.index_copy_(0, tokens[:real, PLACE].long(), encode(torch.stack([k[:real], v[:real]], 1), cache.dtype))
     out = q.new_zeros(q.shape)
     for row in rows[rows[:, COUNT] > 0]:
         start, count, length = int(row[START]), int(row[COUNT]), int(row[LENGTH])
@@ -25,7 +26,7 @@ def attend_paged(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, tokens: Tensor,
         pages = row[PAGES : PAGES - (-length // PAGE)].copy()
         if count == 1:  # It sees every key, so their order is free.
             pages[:-1].sort()
-        runs = _runs(cache, pages, length)
+        runs = [decode(run, q.dtype) for run in _runs(cache, pages, length)]
         out[start : start + count] = _one(own[0], runs) if count == 1 else _several(own, runs)
     return out
 

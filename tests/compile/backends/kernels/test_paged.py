@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from compile.models.operators import Operators, Step, Turn
+from runtime.backends.operators.cache import decode, encode
 from runtime.generation import columns as at
 from tests.support.triton_interpreter import ForOrin, attend_paged
 
@@ -17,7 +18,14 @@ STEPS = {
 }
 
 
-def make_step(name, heads, kv_heads, width, normed, dtype=torch.float32):
+def in_fp8(x):
+    """Four significant bits, down to a step of 2 ** -16 of the power of two below a head's largest value."""
+    least = x.abs().amax(-1, keepdim=True).log2().floor() - 16
+    step = torch.maximum(x.abs().log2().floor() - 3, least).exp2()
+    return (x / step).round() * step
+
+
+def make_step(name, heads, kv_heads, width, normed, dtype=torch.float32, fp8=False):
     """Pages are shuffled, and all that no sequence has written is NaN."""
     spans, size, rows = STEPS[name]
     torch.manual_seed(0)
@@ -35,28 +43,43 @@ def make_step(name, heads, kv_heads, width, normed, dtype=torch.float32):
         tokens[own, at.PLACE] = places[earlier:]
         cache[places[:earlier]] = after[places[:earlier]] = torch.randn(earlier, 2, kv_heads, width)
         after[places[earlier:]] = torch.stack([k[own], v[own]], 1)
+        if fp8:
+            after[places] = in_fp8(after[places])
         queries = torch.cat([torch.zeros(earlier, heads, width), q[own]])
         expected[own] = Operators().attend_text(queries, *after[places].unbind(1), None)[earlier:].flatten(1)
         start += count
     sequences[len(spans) :, at.START] = start
-    return (qkv.to(dtype), turn, cache.to(dtype), Step(tokens.int(), sequences.int())), (expected, after)
+    cache = encode(cache, torch.uint8) if fp8 else cache.to(dtype)
+    return (qkv.to(dtype), turn, cache, Step(tokens.int(), sequences.int())), (expected, after)
 
 
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize("geometry", [(4, 2, 32, True), (3, 1, 24, False)], ids=["qwen", "llama"])
-def test_the_kernels_write_the_cache_and_read_only_their_own_tokens(run, name, geometry):
-    inputs, expected = make_step(name, *geometry)
-    found = run(attend_paged, *inputs, 4 * (name == "decode"), [16, 32, 4, 2])
-    torch.testing.assert_close(found, expected, equal_nan=True, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
+def test_the_kernels_write_the_cache_and_read_only_their_own_tokens(run, name, geometry, fp8):
+    inputs, expected = make_step(name, *geometry, fp8=fp8)
+    out, cache = run(attend_paged, *inputs, 4 * (name == "decode"), [16, 32, 4, 2])
+    torch.testing.assert_close((out, decode(cache, out.dtype)), expected, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_so_does_the_operator(name):
-    inputs, expected = make_step(name, 4, 2, 32, True)
-    torch.testing.assert_close((Operators().attend_paged(*inputs, False), inputs[2]), expected, equal_nan=True)
+@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
+def test_so_does_the_operator(name, fp8):
+    inputs, expected = make_step(name, 4, 2, 32, True, fp8=fp8)
+    out = Operators().attend_paged(*inputs, False)
+    torch.testing.assert_close((out, decode(inputs[2], out.dtype)), expected, equal_nan=True)
+
+
+def test_an_fp8_cache_clips_nothing_and_keeps_an_overflow():
+    entries = torch.randn(5, 2, 3, 8) * torch.logspace(-12, 12, 5)[:, None, None, None]
+    entries[0, 0, 0], entries[1, 0, 0, 0], entries[1, 1, 0, 0] = 0, torch.inf, torch.nan
+    held = decode(encode(entries, torch.uint8), torch.float32)
+    assert not held[0, 0, 0].any() and not held[1, :, 0, 0].isfinite().any()
+    assert torch.equal(held[2:], in_fp8(entries[2:]))
 
 
 @pytest.mark.parametrize(("name", "parts", "tiling"), [("decode", 4, [16, 64, 4, 2]), ("mixed", 0, [64, 64, 4, 3])])
-def test_they_compile_for_an_orin_within_its_shared_memory(name, parts, tiling):
-    (qkv, turn, cache, step), (expected, _) = make_step(name, 16, 8, 128, True, torch.float16)
+@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
+def test_they_compile_for_an_orin_within_its_shared_memory(name, parts, tiling, fp8):
+    (qkv, turn, cache, step), (expected, _) = make_step(name, 16, 8, 128, True, torch.float16, fp8)
     assert paged.launch(ForOrin, qkv, *turn, cache, *step, parts, tiling).shape == expected.shape
