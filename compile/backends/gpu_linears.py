@@ -127,7 +127,7 @@ def _has_block_scaled_cublas() -> bool:
 
 def _fastest_tiling(layer: Layer) -> list[int]:
     """Timed on copies of the weight that take turns, as in a model no layer finds its own in the cache."""
-    candidates = linear.tilings(layer.rows, layer.kind, layer.group, layer.dtype)
+    candidates = linear.tilings(layer.rows, layer.inputs, layer.kind, layer.group, layer.dtype)
     if len(candidates) == 1:
         return candidates[0]
     # Every bit pattern takes the same time, so the memory is left as it comes.

@@ -17,6 +17,8 @@ from compile.backends.kernels.fragments import products
 from compile.backends.kernels.stored import FP8, INT4, KINDS, PLAIN, decode, read_scale
 
 MAX_ROWS = 16
+# The most inputs for a warp of `eight_rows`. Its loop is unrolled whole, and a longer one is slow to compile.
+_UNROLLED = 768
 
 
 @triton.jit
@@ -217,9 +219,10 @@ def linear(
     return launch(wrap_triton, x, weight, scales, kind, group, norm, eps, gated, residual, tiling)
 
 
-def tilings(rows: int, kind: str, group: int, dtype: torch.dtype) -> list[list[int]]:
+def tilings(rows: int, inputs: int, kind: str, group: int, dtype: torch.dtype) -> list[list[int]]:
     """Those worth timing. The last runs on every GPU and Triton that is supported."""
-    direct = [[8, 16, 0, lanes, lanes, 1] for lanes in (2, 4, 8, 16) if dtype == torch.float16]
+    counts = [lanes for lanes in (2, 4, 8, 16) if inputs <= lanes * _UNROLLED and dtype == torch.float16]
+    direct = [[8, 16, 0, lanes, lanes, 1] for lanes in counts]
     if rows == 1:
         shapes = (
             [(2, 4), (2, 8), (4, 2), (4, 4)] if kind == "plain" else [(8, 1), (8, 2), (4, 1), (2, 4), (4, 2), (4, 4)]
@@ -231,5 +234,5 @@ def tilings(rows: int, kind: str, group: int, dtype: torch.dtype) -> list[list[i
     if dtype == torch.float32:
         return [safe]
     tiles = [(16, 64, 3), (16, 64, 5), (8, 128, 3), (32, 64, 3)]
-    found = {(8 if rows <= 8 else 16, outputs, min(inputs, most), 4, 4, stages) for outputs, inputs, stages in tiles}
+    found = {(8 if rows <= 8 else 16, outputs, min(width, most), 4, 4, stages) for outputs, width, stages in tiles}
     return [*direct, *(list(tiling) for tiling in sorted(found) if list(tiling) != safe), safe]

@@ -62,7 +62,7 @@ def defined(arguments, plain):
 @pytest.mark.parametrize(("name", "dtype"), [("gate_up", torch.float32), ("down", torch.float16)])
 def test_the_fused_layer_gives_the_defined_result(run, name, dtype, form, rows):
     arguments, plain = layer(name, rows, *form, dtype)
-    found = run(project, *arguments, linear.tilings(rows, *form[:2], dtype)[-1])
+    found = run(project, *arguments, linear.tilings(rows, form[3], *form[:2], dtype)[-1])
     torch.testing.assert_close(found.float(), defined(arguments, plain), atol=BOUNDS[dtype], rtol=BOUNDS[dtype])
 
 
@@ -80,7 +80,7 @@ def test_the_fused_layer_gives_the_defined_result(run, name, dtype, form, rows):
 def test_so_does_every_tiling_that_a_build_may_choose(form, name, rows, dtype):
     arguments, plain = layer(name, rows, *form, dtype)
     moved = [x.cuda() if isinstance(x, torch.Tensor) else x for x in arguments]
-    for tiling in linear.tilings(rows, *form[:2], dtype):
+    for tiling in linear.tilings(rows, form[3], *form[:2], dtype):
         found = project(*moved, tiling).float().cpu()
         torch.testing.assert_close(found, defined(arguments, plain), atol=BOUNDS[dtype], rtol=0.01)
 
@@ -89,7 +89,7 @@ def test_so_does_every_tiling_that_a_build_may_choose(form, name, rows, dtype):
 def test_an_outlier_with_a_large_gain_does_not_overflow_float16(run, rows):
     arguments, plain = layer("qkv", rows, "plain", 1, 16, 64, torch.float16)
     arguments[0][:, 3], arguments[5][3] = 30000, 20
-    found = run(project, *arguments, linear.tilings(rows, "plain", 1, torch.float16)[-1])
+    found = run(project, *arguments, linear.tilings(rows, 64, "plain", 1, torch.float16)[-1])
     torch.testing.assert_close(found.float(), defined(arguments, plain), atol=0.02, rtol=0.005)
 
 
@@ -104,7 +104,7 @@ def test_expanding_gives_the_plain_weights(run, form, dtype):
 def test_every_format_compiles_for_an_orin_within_its_shared_memory(kind):
     for rows in (1, 8):
         arguments, plain = layer("gate_up", rows, kind, 128, 128, 1024, torch.float16)
-        tilings = linear.tilings(rows, kind, 128, torch.float16)
+        tilings = linear.tilings(rows, 1024, kind, 128, torch.float16)
         for tiling in [tilings[-1], tilings[1]][: 1 + (rows > 1)]:
             assert linear.launch(ForOrin, *arguments, tiling).shape == (rows, 128)
     if kind != "plain":
