@@ -9,6 +9,7 @@ import numpy as np
 NO_DEVICE, OUT_OF_MEMORY, INVALID_CONTEXT, UNKNOWN = 100, 2, 201, 999
 _ERRORS = {OUT_OF_MEMORY: b"CUDA_ERROR_OUT_OF_MEMORY", UNKNOWN: b"CUDA_ERROR_UNKNOWN"}
 _CONTEXT, _HANDLE = 0x7F00_0000_1000, 0x7F00_0000_2000  # wider than an int, to catch truncation
+_MEMORY = 7_990_000_000
 _MATRIX = (c_void_p, c_int, c_int)
 
 
@@ -41,12 +42,13 @@ class FakeCuda:
             "cuDeviceGet": (_put, POINTER(c_int), c_int),
             "cuDeviceGetName": (lambda out, *_: _copy(out, b"Orin\0", 5), c_void_p, c_int, c_int),
             "cuDeviceGetAttribute": (lambda out, key, _: _put(out, attributes[key]), POINTER(c_int), c_int, c_int),
-            "cuDeviceTotalMem_v2": (lambda out, _: _put(out, 7_990_000_000), POINTER(c_size_t), c_int),
+            "cuDeviceTotalMem_v2": (lambda out, _: _put(out, _MEMORY), POINTER(c_size_t), c_int),
             "cuDevicePrimaryCtxRetain": (lambda out, _: _put(out, _CONTEXT), POINTER(c_void_p), c_int),
             "cuDevicePrimaryCtxRelease_v2": (lambda _: 0, c_int),
             "cuCtxPushCurrent_v2": (self.contexts.append, c_void_p),
             "cuCtxPopCurrent_v2": (lambda out: _put(out, self.contexts.pop()), POINTER(c_void_p)),
             "cuCtxSynchronize": (lambda: 0,),
+            "cuMemGetInfo_v2": (self._memory, POINTER(c_size_t), POINTER(c_size_t)),
             "cuMemAlloc_v2": (self._allocate, POINTER(c_uint64), c_size_t),
             "cuMemFree_v2": (self.buffers.__delitem__, c_uint64),
             "cuMemcpyHtoD_v2": (_copy, c_uint64, c_void_p, c_size_t),
@@ -61,6 +63,12 @@ class FakeCuda:
             "cublasDestroy_v2": (lambda _: 0, c_void_p),
             "cublasGemmEx": (self._gemm, *gemm),
         }
+
+    def _memory(self, free, total) -> int:
+        if self.contexts != [_CONTEXT]:
+            return INVALID_CONTEXT
+        free[0], total[0] = _MEMORY - sum(map(len, self.buffers.values())), _MEMORY
+        return 0
 
     def _allocate(self, out, size) -> int:
         if self.contexts != [_CONTEXT]:

@@ -8,6 +8,12 @@ def test_the_driver_describes_its_gpu(cuda):
     assert open_driver().describe() == Gpu("Orin", (8, 7), multiprocessors=8, memory=7_990_000_000, cuda=(12, 6))
 
 
+def test_an_allocation_counts_against_the_free_memory(cuda):
+    driver = open_driver()
+    with driver.context(), driver.allocate(4096):
+        assert driver.free_bytes() == 7_990_000_000 - 4096
+
+
 def test_a_driver_without_a_gpu_is_no_error(cuda):
     cuda.init_status = NO_DEVICE
     assert open_driver() is None
