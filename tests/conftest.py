@@ -1,13 +1,22 @@
+import gc
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
+from compile.backends import eager
 from runtime import Engine
-from tests.support import tiny
+from tests.support import kernel_cache, tiny
 from tests.support.reference import TextTransformers, Transformers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # xdist would start with the files that have the most tests, and leave the longest, an inductor build, for the end.
+    config.option.loadscopereorder = False
 
 
 def pytest_collection_modifyitems(items):
@@ -23,6 +32,22 @@ def _private_state(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_kernels(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    (folder := (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels").mkdir(exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(eager, "lower", kernel_cache.cached(eager.lower, folder))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """An engine collects garbage as it loads and closes, which would go through all the libraries' objects each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -37,23 +37,10 @@ def _one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(scope="module")
-def exported():
-    """Kernels' files by block and shapes, as exporting them is most of a build."""
-    return {}
-
-
 @pytest.fixture(autouse=True)
-def faults(monkeypatch, exported):
+def faults(monkeypatch):
     """By backend: an `obstacle`, an error that it is `unloadable` with, or the block that it gets `wrong`."""
     planted = SimpleNamespace(obstacle={}, unloadable={}, wrong={})
-
-    def lower(block, device, path):
-        if (key := (block.name, repr(block.uses))) not in exported:
-            eager.lower(block, device, path)
-            exported[key] = path.read_bytes()
-        path.write_bytes(exported[key])
-        return ""
 
     def load(path, device):
         block, backend, _ = path.name.split(".")
@@ -64,7 +51,7 @@ def faults(monkeypatch, exported):
         return (lambda inputs: [x.roll(1, -1) for x in run(inputs)]) if wrong else run
 
     def find(name):
-        return SimpleNamespace(SUFFIX=".json", lower=lower, obstacle=lambda _: planted.obstacle.get(name))
+        return SimpleNamespace(SUFFIX=".json", lower=eager.lower, obstacle=lambda _: planted.obstacle.get(name))
 
     monkeypatch.setattr(backends, "find", find)
     monkeypatch.setattr(loaders, "find", lambda _: SimpleNamespace(NEEDS_TORCH=True, binding=lambda _: {}, load=load))
@@ -187,7 +174,7 @@ def test_a_finetune_with_its_own_head_and_an_edited_config_builds(run, checkpoin
     config["text_config"]["rope_parameters"] = rope
     (checkpoint / "config.json").write_bytes(codecs.BOM_UTF8 + json.dumps(config).encode())
     built = run()
-    assert torch.equal(load_file(built.folder / built.manifest.weights[0])["text.head"], head)
+    assert torch.equal(load_file(built.folder / built.manifest.weights[0])["text.head.weight"], head)
 
 
 def test_random_weights_need_no_download_and_every_output_says_so(tmp_path, monkeypatch, capsys):

@@ -50,7 +50,6 @@ def test_a_missing_or_damaged_file_is_named(checkpoint, file, content, message):
             "Llava is not supported.*Qwen3-VL or Qwen3, a SmolVLM or a SmolLM2",
         ),
         ({"model_type": "qwen3_vl_moe"}, "not supported.*dense"),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"quantized \(fp8\).*16-bit original"),
         ({"image_token_id": 5}, "tokenizer has no image token"),
     ],
 )

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 import torch
 import transformers
 
+from compile.checkpoints.description import plain
 from compile.checkpoints.tensors import Tensors
 from compile.models import build_model, family_of
 from compile.settings import presets, read_settings
@@ -23,15 +26,16 @@ PARAMETERS = {
 
 @pytest.mark.parametrize("preset", presets("model"))
 def test_a_presets_geometry_is_the_published_models(preset):
-    geometry = read_settings([f"model={preset}"]).model.geometry
+    geometry = plain(read_settings([f"model={preset}"]).model.geometry)
+    parameters = PARAMETERS[re.sub(r"-(fp8|gptq-int\d)$", "", preset)]
     config = transformers.AutoConfig.for_model(**geometry)
     with torch.device("meta"):
         theirs = getattr(transformers, family_of(geometry).AUTO_CLASS).from_config(config)
-    assert theirs.num_parameters() == PARAMETERS[preset]
+    assert theirs.num_parameters() == parameters
     # Ours folds the patch embedding's two frames into one, and has a norm's weights for each head.
     processor = family_of(geometry).STAND_IN.files.get("preprocessor_config.json", {})
     ours = build_model(config.to_dict(), processor, "float16")
-    assert sum(weight.numel() for weight in ours.parameters()) == pytest.approx(PARAMETERS[preset], rel=5e-4)
+    assert sum(weight.numel() for weight in ours.parameters()) == pytest.approx(parameters, rel=5e-4)
 
 
 @pytest.mark.parametrize("geometry", [tiny.QWEN, tiny.SMOLVLM, tiny.TEXT], ids=["tied", "untied", "text"])

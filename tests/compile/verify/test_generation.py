@@ -1,11 +1,8 @@
 """A fault that only generation would meet fails the build, which names its block."""
 
-import shutil
-
 import pytest
 import torch
 
-from compile.backends import eager as lowering
 from runtime.backends import eager
 from runtime.errors import StillframeError
 from runtime.generation import columns as at
@@ -45,19 +42,14 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("block", "fault"), FAULTS.values(), ids=FAULTS)
-def test_a_planted_fault_is_named(text_checkpoint, text_package, tmp_path, monkeypatch, block, fault):
+def test_a_planted_fault_is_named(text_checkpoint, tmp_path, monkeypatch, block, fault):
     load = eager.load
 
     def faulty(path, device):
         run = load(path, device)
         return (lambda inputs: fault(run, inputs)) if path.name.startswith(block) else run
 
-    def lower(_, __, path):
-        shutil.copy(text_package / "kernels" / path.name, path)  # Exporting is most of a build.
-        return ""
-
     monkeypatch.setattr(eager, "load", faulty)
-    monkeypatch.setattr(lowering, "lower", lower)
     with pytest.raises(StillframeError, match=rf"(?s)nothing was published.*first block to diverge is {block}"):
         tiny.build_inline(text_checkpoint, tmp_path / "package", *tiny.CHAT)
     assert not (tmp_path / "package").exists()
