@@ -39,7 +39,7 @@ def device_name(device: str) -> str:
     return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def check_memory(device: str, needed: int) -> None:
+def check_memory(device: str, needed: int, remedy: str = "") -> None:
     """`needed` is the package's weights and working memory. Verification, which loads it, is a build's peak."""
     shared = device == "cpu" or is_jetson()
     # This process has imported what serving would, and will have ended by then.
@@ -51,7 +51,7 @@ def check_memory(device: str, needed: int) -> None:
         if size > free:
             raise StillframeError(
                 f"This build needs {gigabytes(size)} of {kind}, and {gigabytes(free)} is free. "
-                "Stop other programs, or choose a smaller model, a 16-bit dtype or a smaller shapes.max_pixels."
+                f"Stop other programs, or choose a smaller model, a 16-bit dtype or a smaller shapes.max_pixels.{remedy}"
             )
 
 

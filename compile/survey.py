@@ -19,7 +19,7 @@ from compile.tracing.blocks import Block
 from compile.tracing.buckets import Buckets, choose_buckets
 from compile.tracing.programs import record_programs
 from runtime.errors import StillframeError
-from runtime.execution.executor import working_bytes
+from runtime.execution.executor import cache_remedy, working_bytes
 from runtime.package.folder import TEMPLATE, TOKENIZER
 from runtime.package.manifest import Layout, Model, Program
 
@@ -49,7 +49,7 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
     download = _download_bytes(model, packing)
     programs, stages = outline(settings, apply_packing(model, packing), buckets, device)
     size = sum(parameter.nbytes for parameter in model.parameters())
-    hardware.check_memory(device, size + working_bytes(programs))
+    hardware.check_memory(device, size + working_bytes(programs), cache_remedy(programs))
     hardware.check_disk(work, size + _KERNEL_BYTES + _checkpoint_bytes(settings, checkpoint, work, download))
 
     package = work / "package"

@@ -155,6 +155,7 @@ class Executor:
             raise StillframeError(
                 f"{manifest.model.title} needs {memory.gigabytes(needed)} of memory on the {manifest.device} device, "
                 f"and {memory.gigabytes(free)} is free. Stop other programs, or build a smaller model."
+                + cache_remedy(manifest.programs)
             )
         loaded = {  # Several blocks may share a file.
             kernel: backends.find(kernel.backend).load(package.path(kernel.file), manifest.device)
@@ -187,6 +188,16 @@ def working_bytes(programs: Sequence[Program]) -> int:
         for name, spec in program.values.items():
             shared[name] = 0 if is_temporary(name) else max(shared[name], spec.nbytes)
     return sum(shared.values()) + (1 + INNER_VALUES) * max(plan_arena(program)[1] for program in programs)
+
+
+def cache_remedy(programs: Sequence[Program]) -> str:
+    """A sentence for a message about memory, as the cache can outweigh the model. Empty if there is no cache."""
+    layers = {name: spec for program in programs for name, spec in program.values.items() if name.startswith("cache.")}
+    if not layers:
+        return ""
+    size = memory.gigabytes(sum(spec.nbytes for spec in layers.values()))
+    halved = "" if layers["cache.0"].dtype == "uint8" else " or cache_dtype=fp8"
+    return f" The KV cache takes {size} of that, and shrinks with a smaller shapes.cache_tokens{halved}."
 
 
 def open_device(package: Package) -> Device:

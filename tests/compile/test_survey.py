@@ -77,7 +77,7 @@ def test_a_context_that_does_not_suit_the_model_is_refused(plan, keys, message):
 
 def test_the_cache_counts_against_the_memory(plan, monkeypatch):
     monkeypatch.setattr(hardware, "available_bytes", lambda: 8 * 10**9)
-    with pytest.raises(StillframeError, match=r"This build needs .* of memory"):
+    with pytest.raises(StillframeError, match=r"needs .* of memory.* cache takes 17\.\d+ GB.*shapes\.cache_tokens"):
         plan(*tiny.CHAT, f"shapes.cache_tokens={2**23}")
 
 
