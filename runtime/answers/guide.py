@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from runtime import memory
+from runtime.answers import rehearsal
 from runtime.answers.transcript import END_THINK, THINK, Thinking
 from runtime.errors import InputError, StillframeError
 from runtime.inputs.tokenizer import Tokenizer
@@ -26,10 +27,9 @@ _DEAD_END = "the model has no token that fits it here"
 # usual stack holds a chain of a few hundred `$ref`s. So schemas are bounded, and compiled on a stack that fits them.
 MAX_SCHEMA_OBJECTS = 5000
 MAX_SCHEMA_BYTES = 500_000
-_STACK_BYTES = 256 << 20
 _STACK_LOCK = threading.Lock()
-# The time to intersect patterns doubles with each, and nothing can interrupt it.
-MAX_ALL_OF = 16
+# A schema that is longer than this, or has a pattern, could take hours to compile, so it is rehearsed.
+_PLAIN_SCHEMA_BYTES = 4000
 
 
 class Guides:
@@ -39,17 +39,18 @@ class Guides:
         self._arguments = tokenizer, end_tokens, logits
         self._vocabulary: _Vocabulary | None = None
         self._lock = threading.Lock()
+        self._rehearsals = rehearsal.Rehearsals()
 
     def start(self, response_format: Mapping[str, Any], thinking: Thinking) -> "Guide":
         """Compiles a format that `read_options` has checked, or refuses it. It may take a while: avoid the loop."""
-        grammar = _grammar(response_format)
+        grammar = _grammar(response_format, self._rehearsals)
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = _Vocabulary(*self._arguments)
                 memory.trim()
         with ThreadPoolExecutor(1, "stillframe-schema") as pool:
             with _STACK_LOCK:  # The size is a setting of the whole process.
-                usual = threading.stack_size(_STACK_BYTES)
+                usual = threading.stack_size(rehearsal.STACK_BYTES)
                 try:
                     guide = pool.submit(Guide, grammar, self._vocabulary, thinking)
                 finally:
@@ -167,7 +168,7 @@ def _allow(mask: np.ndarray, tokens: Iterable[int]) -> np.ndarray:
     return mask
 
 
-def _grammar(response_format: Mapping[str, Any]) -> str:
+def _grammar(response_format: Mapping[str, Any], rehearsals: rehearsal.Rehearsals) -> str:
     from llguidance import LLMatcher
 
     named = response_format["type"] == "json_schema"
@@ -182,9 +183,11 @@ def _grammar(response_format: Mapping[str, Any]) -> str:
         json.loads(text, object_hook=objects.append)
         if len(objects) > MAX_SCHEMA_OBJECTS:
             raise ValueError(f"it holds {len(objects):,} objects, and the most is {MAX_SCHEMA_OBJECTS:,}")
-        if any(isinstance(part.get("allOf"), list) and len(part["allOf"]) > MAX_ALL_OF for part in objects):
-            raise ValueError(f"an allOf has more than {MAX_ALL_OF} entries")
-        return LLMatcher.grammar_from_json_schema(text, overrides={"whitespace_pattern": _WHITESPACE})
+        grammar = LLMatcher.grammar_from_json_schema(text, overrides={"whitespace_pattern": _WHITESPACE})
+        if (len(text) > _PLAIN_SCHEMA_BYTES or '"pattern' in text) and not rehearsals.fits(grammar):
+            limits = f"{rehearsal.MAX_CPU_SECONDS} s or {rehearsal.MAX_MEMORY_BYTES >> 30} GiB"
+            raise ValueError(f"it takes more than {limits} to compile")
+        return grammar
     except (TypeError, ValueError, RecursionError) as error:
         raise _refusal(str(error)) from None
 

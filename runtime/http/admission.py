@@ -75,7 +75,7 @@ class Ticket:
         return self.since + self._admission.settings.max_wait - self._admission.clock()
 
     def grow(self, size: int) -> None:
-        """Counts a body of unstated length as it arrives."""
+        """Counts a body of unstated length, or fetched media, as it arrives."""
         if size > self._size:
             with self._admission.lock:
                 self._resize(size)
@@ -149,7 +149,7 @@ class Ticket:
         if self._open:
             self._open, self._refuse = False, None
             self._dequeue()
-            self._admission.forecast.leave(self, self.started_at is not None, self._admission.clock())
+            self._admission.forecast.leave(self, self._admission.clock())
 
     def _dequeue(self) -> None:
         if self._queued:

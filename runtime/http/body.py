@@ -20,6 +20,8 @@ LARGE_BODY_BYTES = 4 * 2**20
 MAX_LARGE_BODIES = 3
 MAX_SILENCE_SECONDS = 30
 MIN_BYTES_A_SECOND = 8 * 2**10
+MAX_JSON_DEPTH = 128
+MAX_JSON_VALUES = 2_000_000
 
 _Fields = TypeVar("_Fields", bound=msgspec.Struct)
 
@@ -103,14 +105,20 @@ async def answer_unread(request: Request, response: Response, send: Send) -> Non
 
 def decode_object(body: bytearray) -> dict[str, Any]:
     """The body's keys, without those set to null: clients send null to ask for the default."""
+    # Decoded, a body of empty lists takes twenty times its size, and holds the GIL meanwhile.
+    if len(body) > MAX_JSON_VALUES and sum(map(body.count, b",[{")) > MAX_JSON_VALUES:
+        raise InputError(
+            f"The body has more than {MAX_JSON_VALUES:,} commas and brackets. Send it in several requests."
+        )
     try:
         decoded = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"The body is not valid JSON ({error}). Send one JSON object, in UTF-8.") from None
     except RecursionError:
-        raise InputError("The body's JSON is nested too deeply. Flatten it.") from None
+        raise _too_deep() from None
     if not isinstance(decoded, dict):
         raise InputError("The body must be a JSON object, such as {...}, not a list or a single value.")
+    _check_depth(decoded)
     return {key: value for key, value in decoded.items() if value is not None}
 
 
@@ -125,6 +133,19 @@ def convert(keys: dict[str, Any], fields: type[_Fields]) -> _Fields:
         param = ".".join(match[1] for match in (place, missing) if match) or None
         cause = "It is required" if missing else str(error).partition(" - at `")[0]
         raise InputError(f"{param or 'The body'} is not valid. {cause}.", param) from None
+
+
+def _check_depth(decoded: dict[str, Any]) -> None:
+    level: list[Any] = [decoded]
+    for _ in range(MAX_JSON_DEPTH):
+        values = (value for holder in level for value in (holder.values() if type(holder) is dict else holder))
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> InputError:
+    return InputError(f"The body's JSON is nested too deeply, past {MAX_JSON_DEPTH} levels. Flatten it.")
 
 
 def _check_size(size: int) -> None:

@@ -35,6 +35,8 @@ class PixelBudget:
 
         def reserve(pixels: int) -> None:
             nonlocal held
+            if pixels == held:
+                return
             self._give_back(held)
             held = 0
             if pixels:

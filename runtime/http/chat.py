@@ -10,7 +10,7 @@ from runtime.http.body import convert, decode_object
 from runtime.http.delivery import Delivery, Streaming
 from runtime.http.options import read_options
 from runtime.http.relay import Relay
-from runtime.inputs.messages import parse_messages
+from runtime.inputs.messages import Fetch, parse_messages
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder
 
@@ -22,7 +22,9 @@ class _Request(Streaming):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-def complete_chat(responder: Responder, body: bytearray, reserve: Reserve, relay: Relay) -> Delivery:
+def complete_chat(
+    responder: Responder, body: bytearray, reserve: Reserve, fetch: Fetch | None, relay: Relay
+) -> Delivery:
     """Prepares and submits one request. It blocks while it decodes, so it belongs on a worker thread."""
     keys = decode_object(body)
     request = convert(keys, _Request)
@@ -32,7 +34,7 @@ def complete_chat(responder: Responder, body: bytearray, reserve: Reserve, relay
     if keys.get("reasoning_effort") == "none":
         template = {"enable_thinking": False, **(template or {})}
     options = read_options(responder, keys, top_logprobs=request.top_logprobs, chat_template_kwargs=template)
-    messages = parse_messages(request.messages, reserve=reserve)
+    messages = parse_messages(request.messages, reserve=reserve, fetch=fetch)
     relay.submit(functools.partial(responder.chat, messages, options), request.stream)
     return _Chat(responder.name, request, request.logprobs)
 

@@ -15,6 +15,7 @@ from runtime.http.body import convert, decode_object
 from runtime.http.delivery import Delivery, Streaming
 from runtime.http.options import read_options
 from runtime.http.relay import Relay
+from runtime.inputs.messages import Fetch
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder
 
@@ -28,7 +29,7 @@ class _Request(Streaming):
     logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
 
-def complete(responder: Responder, body: bytearray, _: Reserve, relay: Relay) -> Delivery:
+def complete(responder: Responder, body: bytearray, _reserve: Reserve, _fetch: Fetch | None, relay: Relay) -> Delivery:
     """Prepares and submits each prompt. It blocks while it tokenizes, so it belongs on a worker thread."""
     keys = decode_object(body)
     request = convert(keys, _Request)

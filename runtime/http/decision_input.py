@@ -5,17 +5,19 @@ import reprlib
 from typing import Any
 
 from runtime.errors import InputError
-from runtime.inputs.messages import Message, parse_messages
+from runtime.inputs.messages import Fetch, Message, parse_messages
 from runtime.inputs.pictures import Reserve
 
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
-def parse_input(items: str | list[dict[str, Any]], reserve: Reserve) -> list[Message]:
+def parse_input(items: str | list[dict[str, Any]], reserve: Reserve, fetch: Fetch | None) -> list[Message]:
     """The conversation that every question is about."""
     if isinstance(items, str):
         return [Message("user", (items,) if items else ())]
-    return parse_messages([_message(item, f"input[{index}]") for index, item in enumerate(items)], "input", reserve)
+    return parse_messages(
+        [_message(item, f"input[{index}]") for index, item in enumerate(items)], "input", reserve, fetch
+    )
 
 
 def parse_instructions(parts: str | list[dict[str, Any]], param: str) -> str:
@@ -46,10 +48,7 @@ def _text(part: dict[str, Any], param: str) -> str:
     if kind == "input_json":
         if not isinstance(data := part.get("data"), (dict, list)):
             raise InputError(f"{param}.data must be a JSON object or a list of them.", f"{param}.data")
-        try:
-            return json.dumps(data, ensure_ascii=False, separators=(",", ":"))
-        except RecursionError:
-            raise InputError(f"{param}.data is nested too deeply. Flatten it.", f"{param}.data") from None
+        return json.dumps(data, ensure_ascii=False, separators=(",", ":"))
     if not isinstance(kind, str) or kind not in _TEXT_FIELDS:
         raise InputError(
             f"{param} has the type {reprlib.repr(kind)}, which is not supported there. "

@@ -12,6 +12,7 @@ from runtime.errors import InputError
 from runtime.http.body import convert, decode_object
 from runtime.http.decision_input import parse_input, parse_instructions
 from runtime.http.relay import Relay
+from runtime.inputs.messages import Fetch
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder
 
@@ -73,11 +74,11 @@ class _Request(msgspec.Struct):
     questions: list[_Predicate | _Choice | _Score]
 
 
-def decide(responder: Responder, body: bytearray, reserve: Reserve, relay: Relay) -> Response:
+def decide(responder: Responder, body: bytearray, reserve: Reserve, fetch: Fetch | None, relay: Relay) -> Response:
     """Answers one request. It blocks, so it belongs on a worker thread."""
     request = convert(decode_object(body), _Request)
     questions = [_question(asked, f"questions[{index}]") for index, asked in enumerate(request.questions)]
-    messages = parse_input(request.input, reserve)
+    messages = parse_input(request.input, reserve, fetch)
     try:
         answers, usage = responder.decide(messages, questions, relay.ticket)
     except InputError as error:  # The responder names fields as the Python API does.

@@ -1,4 +1,4 @@
-"""Predicts how long a new request would wait to start, from the rate at which others have started."""
+"""Predicts how long a new request would wait to start, from how others have lately started and ended."""
 
 import itertools
 from collections import deque
@@ -12,40 +12,45 @@ class Forecast:
     """Sees requests once their bodies have arrived, since a slow upload says nothing of the server. Not thread-safe."""
 
     def __init__(self, slots: int) -> None:
-        self.running = 0
-        self._slots, self._starts, self._last_start = slots, 0, 0.0
-        # In order of arrival: when, the count of starts then, and whether it had others in its way.
-        self._waiting: dict[object, tuple[float, int, bool]] = {}
-        self._unhindered: dict[object, float] = {}
-        self._gaps: deque[float] = deque(maxlen=_REMEMBERED)
+        self._slots, self._starts = slots, 0
+        # Both are oldest first. For each request, the time of its arrival and the starts until then, or of its start.
+        self._waiting: dict[object, tuple[float, int]] = {}
+        self._running: dict[object, float] = {}
+        self._stays: deque[float] = deque(maxlen=_REMEMBERED)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
 
     def wait(self, queued: int, now: float) -> float:
         """The seconds until a request behind `queued` others would start."""
-        remembered = current = 0.0
-        # Memory judges a burst at once. It may be stale, so it has no say over requests for which a slot is free.
-        if self._gaps and (turns := queued + 1 - max(self._slots - self.running, 0)) > 0:
-            gap = sum(self._gaps) / len(self._gaps)
-            remembered = turns * gap - (min(now - self._last_start, gap) if self.running else 0)
-        # The starts since the oldest arrived follow a change of load within one wait, and need no past.
-        for arrived, starts, _ in itertools.islice(self._waiting.values(), 1):
-            current = (queued + 1) * (now - arrived) / max(self._starts - starts + 1, min(self._slots, _WAVE))
-        return max(remembered, current)
+        return max(self._by_rate(queued, now), self._by_slots(queued, now))
 
     def arrive(self, request: object, now: float) -> None:
-        hindered = bool(self._waiting) or self.running >= self._slots
-        if not hindered:
-            self._last_start = now  # The time before was idle, and is no part of a gap.
-        self._waiting[request] = now, self._starts, hindered
+        self._waiting[request] = now, self._starts
 
     def start(self, request: object, now: float) -> None:
-        if self._waiting.pop(request)[2]:
-            self._gaps.append(now - self._last_start)
-        else:
-            self._unhindered[request] = now
-        self.running, self._starts, self._last_start = self.running + 1, self._starts + 1, now
+        del self._waiting[request]
+        self._running[request], self._starts = now, self._starts + 1
 
-    def leave(self, request: object, started: bool, now: float) -> None:
+    def leave(self, request: object, now: float) -> None:
         self._waiting.pop(request, None)
-        self.running -= started
-        if (start := self._unhindered.pop(request, None)) is not None:
-            self._gaps.append((now - start) / self._slots)  # The gap that full slots would leave, by Little's law.
+        if request in self._running:
+            self._stays.append(now - self._running.pop(request))
+
+    def _by_rate(self, queued: int, now: float) -> float:
+        """From the starts since the oldest arrived. It sees any bottleneck, and follows a change within one wait."""
+        if not self._waiting:
+            return 0
+        arrived, starts = next(iter(self._waiting.values()))
+        return (queued + 1) * (now - arrived) / max(self._starts - starts + 1, min(self._slots, _WAVE))
+
+    def _by_slots(self, queued: int, now: float) -> float:
+        """From when a slot is due to be free. It judges a burst at once, and foresees the pause after a wave."""
+        if not self._stays:
+            return 0
+        stay, slots = sum(self._stays) / len(self._stays), max(self._slots, self.running)
+        rounds, place = divmod(queued, slots)
+        if (place := place - (slots - self.running)) < 0:
+            return rounds * stay
+        return rounds * stay + max(next(itertools.islice(self._running.values(), place, None)) + stay - now, 0)

@@ -15,19 +15,21 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from runtime.http.admission import Admission
+from runtime.http.admission import Admission, Ticket
 from runtime.http.body import BodyReader, answer_unread, stated_size
 from runtime.http.budget import PixelBudget
 from runtime.http.delivery import Delivery
 from runtime.http.failures import Refusal, error_response
+from runtime.http.fetching import Fetcher, read_host
 from runtime.http.log import log_request
 from runtime.http.metrics import Metrics
 from runtime.http.relay import Pacer, Relay
 from runtime.http.settings import Settings
+from runtime.inputs.messages import Fetch
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder
 
-Handler = Callable[[Responder, bytearray, Reserve, Relay], Response | Delivery]
+Handler = Callable[[Responder, bytearray, Reserve, Fetch | None, Relay], Response | Delivery]
 
 # Decoding releases the GIL, so workers follow the cores. In scoring, two more wait on the device. A request that
 # generates gives its worker back as soon as it is submitted.
@@ -45,6 +47,7 @@ class Service:
         self._workers = ThreadPoolExecutor(workers, "stillframe-request")
         self._bodies, self._pixels = BodyReader(), PixelBudget()
         self._key = settings.api_key and hashlib.sha256(settings.api_key.encode()).digest()
+        self._hosts = frozenset(map(read_host, settings.allow_media_host))
         self._relays: set[Relay] = set()
         self._draining = False
 
@@ -129,7 +132,7 @@ class Service:
         with contextlib.ExitStack() as turn:
             body = await self._bodies.read(request, ticket, turn)
             relay.watch(request.receive)
-            work = self._workers.submit(self._work, handler, body, relay)
+            work = self._workers.submit(self._work, handler, body, relay, ticket)
             end_turn = turn.pop_all().close
         try:
             answer, seconds = await relay.outcome(work, end_turn)
@@ -139,16 +142,30 @@ class Service:
         self.metrics.seconds["prepare"] += seconds
         return answer
 
-    def _work(self, handler: Handler, body: bytearray, relay: Relay) -> tuple[Response | Delivery, float]:
+    def _work(
+        self, handler: Handler, body: bytearray, relay: Relay, ticket: Ticket
+    ) -> tuple[Response | Delivery, float]:
         """Also gives the time that it took, less any wait for the device."""
-        start = time.monotonic()
-        with self._pixels.share() as reserve:
+
+        def reserve(pixels: int) -> None:
+            if pixels:
+                relay.check()  # So that a request which has ended decodes no more.
+            share(pixels)
+
+        def hold(fetched: int) -> None:
+            relay.check()
+            ticket.grow(len(body) + fetched)
+
+        start, fetch = time.monotonic(), Fetcher(self._hosts, hold) if self._hosts else None
+        with self._pixels.share() as share:
             try:
                 relay.check()
-                answer = handler(self._responder, body, reserve, relay)
+                answer = handler(self._responder, body, reserve, fetch, relay)
             except Exception as error:  # Its traceback holds the picture, so it must not outlive the share.
                 answer = error_response(error)
-        return answer, ((relay.ticket and relay.ticket.prepared_at) or time.monotonic()) - start
+                if isinstance(error, Refusal):
+                    relay.fail(error.with_traceback(None))
+        return answer, (ticket.prepared_at or time.monotonic()) - start
 
 
 def _stopped() -> HTTPException:

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, field
 
 from runtime.errors import StillframeError
+from runtime.http.fetching import read_host
 
 KEY_VARIABLE = "STILLFRAME_API_KEY"
 
@@ -32,6 +33,8 @@ class Settings:
         for name in _NUMBERS:
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise StillframeError(f"{_flag(name)} must be a number above 0, not {value}.")
+        for host in self.allow_media_host:
+            read_host(host)
         key = self.api_key
         if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
             raise StillframeError(

@@ -12,6 +12,10 @@ from runtime.errors import InputError
 from runtime.inputs.pictures import Reserve, read_data_url
 
 _T = TypeVar("_T")
+Fetch: TypeAlias = Callable[[str], bytes]
+"""Gives the file at an http or https address, or raises `InputError`."""
+
+MAX_MEDIA = {"image": 500, "video": 32}
 
 # Chat templates know `developer` by its older name.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -71,15 +75,28 @@ def check_text(text: str, param: str | None = None) -> str:
 
 
 def parse_messages(
-    messages: Sequence[Mapping[str, Any]], param: str = "messages", reserve: Reserve | None = None
+    messages: Sequence[Mapping[str, Any]],
+    param: str = "messages",
+    reserve: Reserve | None = None,
+    fetch: Fetch | None = None,
 ) -> list[Message]:
     """Checks every message, and decodes no media. Errors name their field, starting from `param`."""
     if not isinstance(messages, (list, tuple)) or not messages:
         raise _expected(param, "a list of one or more messages", messages)
-    return [_turn(message, f"{param}[{index}]", reserve) for index, message in enumerate(messages)]
+    _check_counts(messages, param)
+    return [_turn(message, f"{param}[{index}]", reserve, fetch) for index, message in enumerate(messages)]
 
 
-def _turn(message: object, param: str, reserve: Reserve | None) -> Message:
+def _check_counts(messages: Sequence[object], param: str) -> None:
+    contents = (message.get("content") for message in messages if isinstance(message, Mapping))
+    parts = (part for content in contents if isinstance(content, (list, tuple)) for part in content)
+    kinds = [part.get("type") for part in parts if isinstance(part, Mapping)]
+    for kind, most in MAX_MEDIA.items():
+        if (count := kinds.count(kind) + kinds.count(f"{kind}_url")) > most:
+            raise InputError(f"A request takes at most {most} {kind}s, not {count}. Send them in several.", param)
+
+
+def _turn(message: object, param: str, reserve: Reserve | None, fetch: Fetch | None) -> Message:
     if not isinstance(message, Mapping):
         raise _expected(param, "an object with a role and content", message)
     role, content = message.get("role"), message.get("content")
@@ -97,7 +114,7 @@ def _turn(message: object, param: str, reserve: Reserve | None) -> Message:
         return Message(_ROLES[role], (check_text(content, param),), reasoning)
     if not isinstance(content, (list, tuple)):
         raise _expected(param, "text or a list of parts", content)
-    parts = tuple(_part(part, f"{param}[{index}]", reserve) for index, part in enumerate(content))
+    parts = tuple(_part(part, f"{param}[{index}]", reserve, fetch) for index, part in enumerate(content))
     if role != "user" and any(isinstance(part, Media) for part in parts):
         # Chat templates drop such media without a word.
         raise InputError(f"The {role} message has an image or a video. Move it to a user message.", param)
@@ -111,7 +128,7 @@ def _reasoning(message: Mapping[str, Any], param: str) -> str:
     return check_text(text, f"{param}.{name}")
 
 
-def _part(part: object, param: str, reserve: Reserve | None) -> str | Media:
+def _part(part: object, param: str, reserve: Reserve | None, fetch: Fetch | None) -> str | Media:
     if not isinstance(part, Mapping):
         raise _expected(param, 'a part such as {"type": "text", "text": "Hello"}', part)
     kind = part.get("type")
@@ -126,7 +143,10 @@ def _part(part: object, param: str, reserve: Reserve | None) -> str | Media:
         if not isinstance(url, str):
             raise _expected(param, "a base64 data URL", url)
         try:
-            data = read_data_url(url) if kind == "image_url" else read_data_url(url, "clip", "video/mp4")
+            if fetch and url[:16].lstrip().lower().startswith(("http://", "https://")):
+                data = fetch(url)
+            else:
+                data = read_data_url(url) if kind == "image_url" else read_data_url(url, "clip", "video/mp4")
         except InputError as error:
             raise InputError(str(error), param) from None
         return Media(kind.removesuffix("_url"), data, param, reserve)

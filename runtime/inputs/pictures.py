@@ -17,7 +17,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from runtime.errors import InputError
 
 PictureSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
-# Called with the pixels that a request is about to hold decoded, in place of any that it held. It may wait for memory.
+# Called with the pixels that a request is about to hold decoded, in place of any that it held. It may wait for memory,
+# and raises if nobody wants the result any more.
 Reserve: TypeAlias = Callable[[int], None]
 
 MAX_PIXELS = 110_000_000  # Just above a 108-megapixel phone camera.
@@ -73,8 +74,9 @@ def read_data_url(url: str, noun: str = "picture", media_type: str = "image/jpeg
     header, comma, payload = url.lstrip().partition(",")
     if not comma or header[:5].lower() != "data:" or header.rstrip()[-7:].lower() != ";base64":
         raise InputError(
-            f"The {noun}'s URL, {reprlib.repr(url)}, is not a base64 data URL, and no address or path is ever "
-            f"fetched. Send the {noun} itself, as data:{media_type};base64,<the file in base64>.",
+            f"The {noun}'s URL, {reprlib.repr(url)}, is not a base64 data URL. Send the {noun} itself, as "
+            f"data:{media_type};base64,<the file in base64>. No path is ever read, and an address is fetched only by "
+            "a server that lists its host in --allow-media-host.",
             "image",
         )
     if "%" in payload:

@@ -8,6 +8,7 @@ import tokenizers
 
 # Text from users is valid Unicode, so it holds no lone surrogate. One therefore marks a place that must not be split.
 _SHIELD = "\udfff"
+_SHORT_TEXT = 2000
 
 
 class Tokenizer:
@@ -43,7 +44,14 @@ class Tokenizer:
         return ids
 
     def encode_text(self, text: str) -> list[int]:
-        ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
+        plain = self._plain
+        # Only the form for batches lets go of the GIL, and it starts a pool of threads that short texts do not need.
+        long = len(text) > _SHORT_TEXT
+        ids: list[int] = (
+            plain.encode_batch_fast([text], add_special_tokens=False)[0]
+            if long
+            else plain.encode(text, add_special_tokens=False)
+        ).ids
         return ids
 
     def bytes_of(self, token: int) -> bytes:

@@ -5,7 +5,7 @@ import io
 import os
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, TypeAlias
 
@@ -21,6 +21,8 @@ from runtime.inputs.video.containers import REMEDY, damaged, identify
 ClipSource: TypeAlias = os.PathLike[str] | bytes | bytearray | memoryview
 
 MAX_PIXELS = 36_000_000  # Just above 8K. It is below a picture's limit, as a decoder keeps several frames.
+MAX_HOURS = 6
+MAX_FRAMES = 1_000_000
 
 # In pictures' worth of memory: the decoder's frames, and the one that is being converted.
 _FRAMES_HELD = 3
@@ -63,6 +65,8 @@ def survey(source: ClipSource, reserve: Reserve | None) -> Clip:
     with _opened(source) as (container, stream):
         stamps, keys = _index(container, stream)
         times, rate, steady = _clock(stream, stamps)
+        if times[-1] > 3600 * MAX_HOURS:
+            raise _too_long(f"{MAX_HOURS} hours")
         stretch = float(stream.sample_aspect_ratio or 1)
     with _opened(source) as (container, stream):
         if reserve:
@@ -79,11 +83,15 @@ def read_frames(
     source: ClipSource, reserve: Reserve | None, clip: Clip, chosen: np.ndarray, size: tuple[int, int]
 ) -> Iterator[tuple[float, Image.Image]]:
     """The time and the upright RGB picture, at this size, of each of these frames. They must be in order."""
-    if reserve:
-        reserve(_FRAMES_HELD * clip.stored_pixels)
+
+    def hold() -> None:
+        if reserve:
+            reserve(_FRAMES_HELD * clip.stored_pixels)
+
+    hold()
     with _opened(source) as (container, stream):
         stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", _THREADS
-        for stamp, frame in _decode(container, stream, clip.keys, clip.stamps[chosen].tolist()):
+        for stamp, frame in _decode(container, stream, clip.keys, clip.stamps[chosen].tolist(), hold):
             image = _to_rgb(frame) if clip.turn is None else _to_rgb(frame).transpose(clip.turn)
             image = image.resize(size, Image.Resampling.BICUBIC)
             yield float(clip.times[min(int(clip.stamps.searchsorted(stamp)), len(clip.times) - 1)]), image
@@ -131,6 +139,8 @@ def _index(container: InputContainer, stream: av.VideoStream) -> tuple[np.ndarra
     # Each frame of a GIF is drawn over the last, whatever its packet says.
     layered = container.format.name == "gif"
     for number, packet in enumerate(container.demux(stream)):
+        if number > MAX_FRAMES:
+            raise _too_long(f"{MAX_FRAMES:,} frames")
         if packet.is_corrupt:
             raise damaged("a frame is incomplete")
         if not packet.size or (stamp := packet.dts if packet.pts is None else packet.pts) is None:
@@ -145,6 +155,10 @@ def _index(container: InputContainer, stream: av.VideoStream) -> tuple[np.ndarra
     return np.unique(stamps), np.array(keys).reshape(-1, 2)
 
 
+def _too_long(limit: str) -> InputError:
+    return InputError(f"The clip is above the limit of {limit}. Send the part that matters.")
+
+
 def _clock(stream: av.VideoStream, stamps: np.ndarray) -> tuple[np.ndarray, float, bool]:
     """The times, the rate, and whether it is steady."""
     tick, count = float(stream.time_base or 1), np.arange(len(stamps))
@@ -157,7 +171,11 @@ def _clock(stream: av.VideoStream, stamps: np.ndarray) -> tuple[np.ndarray, floa
 
 
 def _decode(
-    container: InputContainer, stream: av.VideoStream, keys: np.ndarray, wanted: Sequence[int]
+    container: InputContainer,
+    stream: av.VideoStream,
+    keys: np.ndarray,
+    wanted: Sequence[int],
+    go_on: Callable[[], None] = lambda: None,
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """For each stamp, the first frame from then on. It decodes from the key frame before each, and skips the rest."""
     # Skipping packets costs only their reading, and is exact where a container's own seeking is not.
@@ -174,6 +192,7 @@ def _decode(
         if not packet.size and packet.dts is not None:  # A repeated frame. The decoder would take it for the end.
             continue
         skipped = False
+        go_on()  # A small file can hold hours of decoding, which must end with its request.
         for frame in decoder.decode(packet):
             if (stamp := frame.dts if frame.pts is None else frame.pts) is None:
                 continue
