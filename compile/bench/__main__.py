@@ -16,7 +16,7 @@ from compile.bench.generation.trial import Trial as GenerationTrial
 from compile.bench.requests import TEXT_TOKENS, make_requests
 from compile.bench.traffic import tables as traffic_tables
 from compile.bench.traffic.runs import run_rates
-from compile.bench.traffic.trial import Size, count_arrivals, plan_offers
+from compile.bench.traffic.trial import Size, plan_offers
 from compile.bench.traffic.trial import Trial as TrafficTrial
 from compile.bench.trial import Trial, read_built_settings
 from compile.progress import Progress
@@ -30,6 +30,7 @@ from runtime.package.folder import Package, last_built
 
 _MOST_CLIENTS = 8
 _CORES_A_PROCESS = 4
+_NUMBER = r"\d+\.?\d*|\.\d+"
 
 
 @command
@@ -68,15 +69,14 @@ def _save(report: msgspec.Struct, file: Path | None) -> None:
 
 
 def _traffic(package: Package, camera: Size, options: argparse.Namespace) -> TrafficTrial:
-    named = [(size, rate) for size, rate in options.rates if size]
+    given = [(size, rate, options.duration if seconds is None else seconds) for size, rate, seconds in options.rates]
+    named = [(size, rate, seconds) for size, rate, seconds in given if size]
     if (options.image or named) and isinstance(package.manifest.model.layout, TextLayout):
         raise StillframeError("This package reads text alone. Leave out --image, and the sizes in --rates.")
-    for _, rate in options.rates:
-        count_arrivals(rate, options.duration)
-    rates = [(size, rate) for size in options.image or [camera] for own, rate in options.rates if not own] + named
+    rates = [(size, rate, seconds) for size in options.image or [camera] for own, rate, seconds in given if not own]
     new_tokens = (options.new_tokens or NEW_TOKENS) if package.manifest.limits.context else 1
     clients = options.clients or min(_MOST_CLIENTS, max(1, len(os.sched_getaffinity(0)) // _CORES_A_PROCESS))
-    offers = plan_offers(package, rates, options.text_tokens, new_tokens)
+    offers = plan_offers(package, rates + named, options.text_tokens, new_tokens)
     return TrafficTrial(package, offers, options.duration, new_tokens, options.max_wait, clients)
 
 
@@ -114,7 +114,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group(
         "load mode", "Open-loop arrivals at a server, from --clients processes."
     ).add_argument
-    add("--rates", type=_rates, action="extend", metavar="R,WxH@R", help="requests a second, each for --duration")
+    add("--rates", type=_rates, action="extend", metavar="R,WxH@R:S", help="requests a second, for S or --duration")
     add("--image", type=_sizes, action="extend", metavar="WxH,WxH", help="for rates with no size (default: the first)")
     add("--max-wait", type=float, metavar="SECONDS", help="passed to the server")
     options = parser.parse_args(arguments)
@@ -122,7 +122,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error("--rates measures the server alone. Leave out --engines and --soak.")
     if not options.rates and (options.image or options.max_wait is not None):
         parser.error("--image and --max-wait belong to the load mode. Give --rates too.")
-    if options.image and all(size for size, _ in options.rates):
+    if options.image and all(size for size, *_ in options.rates):
         parser.error("every rate has a size of its own. Leave --image out.")
     if options.max_wait is not None and not 0 < options.max_wait < math.inf:
         parser.error("--max-wait takes a number of seconds above 0.")
@@ -152,13 +152,15 @@ def _sizes(text: str) -> list[Size]:
     return sizes
 
 
-def _rates(text: str) -> list[tuple[Size | None, float]]:
+def _rates(text: str) -> list[tuple[Size | None, float, float | None]]:
     rates = []
     for item in text.split(","):
         size, _, rate = item.rpartition("@")
-        if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", rate):
-            raise argparse.ArgumentTypeError(f"{item!r} is not a rate. Write one as 30, or with a size as 1280x720@30.")
-        rates.append((_sizes(size)[0] if size else None, float(rate)))
+        if not (found := re.fullmatch(rf"\s*({_NUMBER})(?::({_NUMBER}))?\s*", rate)):
+            raise argparse.ArgumentTypeError(
+                f"{item!r} is not a rate. Write one as 30, or with its own size and seconds as 1280x720@30:60."
+            )
+        rates.append((_sizes(size)[0] if size else None, float(found[1]), float(found[2]) if found[2] else None))
     return rates
 
 

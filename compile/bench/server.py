@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from compile.bench.trial import last_lines
 from compile.children import Children
 from runtime.board.system import is_jetson
 from runtime.errors import StillframeError
+from runtime.http.settings import KEY_VARIABLE
 from runtime.package.folder import Package
 
 _PATIENCE = 600
@@ -60,7 +62,8 @@ def image_part(frame: bytes) -> dict[str, Any]:
 @contextlib.contextmanager
 def _server(folder: Path, flags: Sequence[str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
     command = [sys.executable, "-m", "runtime.serve", str(folder.absolute()), "--port", "0", *flags]
-    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
+    keyless = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}  # Its clients send none.
+    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output, env=keyless) as server:
         try:
             yield server
         finally:

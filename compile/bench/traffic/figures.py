@@ -20,7 +20,7 @@ _LATE_MS, _BUSY_CLIENT = 50, 0.8
 def summarise(
     trial: Trial, offer: Offer, start: float, sent: Sequence[Sent], readings: Sequence[Reading], memory: list[Memory]
 ) -> Run:
-    exchanges, duration = [exchange for part in sent for exchange in part.exchanges], trial.duration
+    exchanges, duration = [exchange for part in sent for exchange in part.exchanges], offer.seconds
     failures = Counter(filter(None, (find_fault(exchange, offer, trial.new_tokens) for exchange in exchanges)))
     refused = [exchange for exchange in exchanges if exchange.status == 429 and not exchange.error]
     streams = [e.stream for e in exchanges if e.status == 200 and not find_fault(e, offer, trial.new_tokens)]
@@ -43,6 +43,7 @@ def summarise(
         image=offer.size,
         image_tokens=offer.prompts.image_tokens,
         rate=offer.rate,
+        seconds=duration,
         offered=len(exchanges),
         accepted=len(streams),
         refused=len(refused),
@@ -88,7 +89,8 @@ def judge(runs: Sequence[Run]) -> list[Verdict]:
         rising = sorted((run for run in runs if run.image == image), key=lambda run: run.rate)
         held = max((run.rate for run in rising if run.held), default=None)
         lost = next((run for run in rising if not run.held), None)
-        verdicts.append(Verdict(image, held, lost.rate if lost else None, (lost or rising[-1]).inside.busiest))
+        peak = max(run.steady_requests_per_second for run in rising)
+        verdicts.append(Verdict(image, held, lost.rate if lost else None, (lost or rising[-1]).inside.busiest, peak))
     return verdicts
 
 

@@ -44,6 +44,7 @@ class Run(Struct, kw_only=True):
     image: tuple[int, int] | None
     image_tokens: int
     rate: float
+    seconds: float
     offered: int
     accepted: int
     refused: int
@@ -79,6 +80,8 @@ class Verdict(Struct):
     lowest_not_held: float | None
     limit: str | None
     """The busiest stage at the lowest rate not held, or at the highest if all were."""
+    peak_per_second: float
+    """The most that any rate served in its steady state."""
 
 
 class Report(Setting, kw_only=True):

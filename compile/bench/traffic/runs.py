@@ -73,12 +73,12 @@ class _Driver:
         trial = self._trial
         if offer.size not in self._warm:
             self._warm_up(offer)
-        patience = trial.duration + (trial.max_wait or 0) + max(trial.duration, _DRAIN_SECONDS)
+        patience = offer.seconds + (trial.max_wait or 0) + max(offer.seconds, _DRAIN_SECONDS)
         readings = self._read()
-        start, futures = self._launch(offer, draw_arrivals(offer.rate, trial.duration).tolist(), patience)
-        marks = [start + trial.duration * part for part in (0, 0.5, 1)]
+        start, futures = self._launch(offer, draw_arrivals(offer.rate, offer.seconds).tolist(), patience)
+        marks = [start + offer.seconds * part for part in (0, 0.5, 1)]
         memory: list[Memory] = []
-        pause = min(_READING_SECONDS, trial.duration / _FEWEST_READINGS)
+        pause = min(_READING_SECONDS, offer.seconds / _FEWEST_READINGS)
         while marks:
             time.sleep(max(0, min(pause, marks[0] - time.monotonic())))
             if time.monotonic() >= marks[0]:
@@ -105,11 +105,8 @@ class _Driver:
         self._warm.add(offer.size)
 
     def _launch(self, offer: Offer, offsets: Sequence[float], patience: float) -> tuple[float, list["Future[Sent]"]]:
-        bodies, url, clients = (
-            make_bodies(offer.prompts, self._trial.new_tokens),
-            self._http.base_url,
-            self._trial.clients,
-        )
+        bodies = make_bodies(offer.prompts, self._trial.new_tokens)
+        url, clients = self._http.base_url, self._trial.clients
         assert url.port is not None
         start = time.monotonic() + _HEAD_START
         arrivals = [(next(self._numbers), start + offset) for offset in offsets]

@@ -10,9 +10,7 @@ _COLUMNS = 3  # As many as fit a terminal of 80.
 
 def show(report: Report, console: Console) -> None:
     print_heading(console, report)
-    console.print(
-        f"{report.text_tokens} text tokens in and {report.new_tokens} out, for {report.duration_seconds:g} s a rate"
-    )
+    console.print(f"{report.text_tokens} text tokens in and {report.new_tokens} out")
     for verdict in report.verdicts:
         runs = {n: run for n, run in enumerate(report.runs, 1) if run.image == verdict.image}
         columns = [(f"#{n}: {run.rate:g}/s", _column(report, run)) for n, run in runs.items()]
@@ -21,6 +19,9 @@ def show(report: Report, console: Console) -> None:
             print_columns(console, dict(columns[first : first + _COLUMNS]), title)
     for verdict in report.verdicts:
         console.print(f"{report.model}, {_name(verdict.image)}: {_describe_verdict(report, verdict)}")
+        for run in report.runs:
+            if run.image == verdict.image and run.refused and run.accepted and verdict.peak_per_second:
+                console.print(f"  {_describe_overload(run, verdict.peak_per_second)}")
     for note in [*report.notes, *(note for run in report.runs for note in _notes(run))]:
         console.print(f"Note: {note}")
 
@@ -61,6 +62,22 @@ def _describe_verdict(report: Report, verdict: Verdict) -> str:
     return said
 
 
+def _describe_overload(run: Run, peak: float) -> str:
+    said = (
+        f"At {run.rate:g}, it kept {run.steady_requests_per_second / peak:.0%} of its peak of {peak:.1f} a second, "
+        f"and {run.refused} of {run.offered} got 429."
+    )
+    if run.inside.wait_bound_ms:
+        said += f" The accepted started within {run.inside.wait_bound_ms / 1e3:g} s."
+    if len(run.memory) == 3:  # The queue fills in the first half.
+        _, middle, end = run.memory
+        said += f" In the second half, memory moved by {end.host_mib - middle.host_mib:+.0f} MiB on the host"
+        if middle.gpu_mib is not None and end.gpu_mib is not None:
+            said += f" and {end.gpu_mib - middle.gpu_mib:+.0f} on the GPU"
+        said += "."
+    return said
+
+
 def _notes(run: Run) -> list[str]:
     notes = [f"{count} failed. {cause}" for cause, count in run.failures.items()]
     if run.client_limited:
@@ -78,6 +95,7 @@ def _notes(run: Run) -> list[str]:
 def _column(report: Report, run: Run) -> dict[str, str]:
     inside = run.inside
     cells: Cells = {
+        "Seconds": (run.seconds, "g"),
         "Offered": (run.offered, "d"),
         "  accepted": (run.accepted, "d"),
         "  refused": (run.refused, "d"),

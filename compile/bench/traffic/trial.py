@@ -22,6 +22,7 @@ MOST_REQUESTS = 200_000
 
 class Offer(NamedTuple):
     rate: float
+    seconds: float
     prompts: Prompts
 
     @property
@@ -51,14 +52,17 @@ class Trial:
 
 
 def plan_offers(
-    package: Package, rates: Sequence[tuple[Size, float]], text_tokens: int | None, new_tokens: int
+    package: Package, rates: Sequence[tuple[Size, float, float]], text_tokens: int | None, new_tokens: int
 ) -> list[Offer]:
-    prompter, sizes = Prompter(package), dict.fromkeys(size for size, _ in rates)
+    """`rates` are each run's size, requests a second and seconds."""
+    for _, rate, seconds in rates:
+        _count_arrivals(rate, seconds)
+    prompter, sizes = Prompter(package), dict.fromkeys(size for size, *_ in rates)
     prompts = {size: fit_prompts(package, prompter, size, text_tokens, new_tokens) for size in sizes}
-    return [Offer(rate, prompts[size]) for size, rate in rates]
+    return [Offer(rate, seconds, prompts[size]) for size, rate, seconds in rates]
 
 
-def count_arrivals(rate: float, duration: float) -> int:
+def _count_arrivals(rate: float, duration: float) -> int:
     if not 1 <= (count := rate * duration) <= MOST_REQUESTS:
         raise StillframeError(
             f"A run takes 1 to {MOST_REQUESTS:,} requests, and {rate:g} a second for {duration:g} s are {count:g}. "
@@ -69,4 +73,4 @@ def count_arrivals(rate: float, duration: float) -> int:
 
 def draw_arrivals(rate: float, duration: float) -> np.ndarray:
     """A Poisson process, given that its count is the expected one. So every run offers exactly its rate."""
-    return np.sort(np.random.default_rng(0).uniform(0, duration, count_arrivals(rate, duration)))
+    return np.sort(np.random.default_rng(0).uniform(0, duration, _count_arrivals(rate, duration)))

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from rich.console import Console
 
 from compile.bench.generation.requests import Prompts
+from compile.bench.results import Memory
 from compile.bench.streams import Stream
 from compile.bench.traffic.client import Exchange, Sent
 from compile.bench.traffic.figures import judge, summarise
@@ -34,9 +35,9 @@ def play(rate, capacity=40, max_wait=np.inf, late=0.0):
     return exchanges
 
 
-def sum_up(rate, exchanges, readings=()):
-    trial = SimpleNamespace(duration=DURATION, new_tokens=TOKENS)
-    return summarise(trial, Offer(rate, PROMPTS), START, [Sent(exchanges, 0.1)], readings, [])
+def sum_up(rate, exchanges, readings=(), memory=()):
+    trial = SimpleNamespace(new_tokens=TOKENS)
+    return summarise(trial, Offer(rate, DURATION, PROMPTS), START, [Sent(exchanges, 0.1)], readings, memory)
 
 
 def shown(*runs):
@@ -111,6 +112,15 @@ def test_a_reply_that_took_other_work_has_failed(change, cause):
 def test_a_run_with_no_answer_is_still_shown():
     run = sum_up(1, [Exchange(START, Stream(START), START + 1, 429)])
     assert "m (random weights), text: no rate was held. Offered 1, it served 0.0." in shown(run)
+
+
+def test_an_overload_is_set_against_the_peak_with_its_waits_and_memory():
+    memory = [Memory(host, host, gpu, False) for host, gpu in ((500, 9000), (800, 9000), (803, 9002))]
+    swamped = sum_up(80, play(80, capacity=30, max_wait=1), list(readings()), memory)
+    assert (
+        f"At 80, it kept 75% of its peak of 40.0 a second, and {swamped.refused} of 4800 got 429. The accepted started "
+        "within 1 s. In the second half, memory moved by +3 MiB on the host and +2 on the GPU."
+    ) in shown(sum_up(50, play(50, max_wait=5)), swamped)
 
 
 def test_a_late_client_is_named():
