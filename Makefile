@@ -1,7 +1,7 @@
 # Every target does its own set-up, in a virtual environment inside this folder.
 #
 #   make demo [IMAGE=photo.jpg]   compile a model, then ask it about a picture
-#   make test                     run the tests
+#   make test                     run the tests, after getting Chromium if there is none
 #   make test-jetpack             run them on JetPack 6.2's versions of Python, torch, transformers and numpy
 #   make lint                     check style and types
 #   make install                  only set up .venv
@@ -18,6 +18,14 @@ PIP := .venv/bin/python -m pip install
 VERSION := .venv/bin/python -c 'import sys, importlib.metadata as m; print(m.version(sys.argv[1]))' 2>/dev/null
 # Two files at a time, on a thread each: torch's threads spin when they share a core.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n 2 --dist loadfile
+# Ubuntu's `chromium` may be a script that only asks for a snap, so the test is to run it.
+HAS_BROWSER := { chromium --version || chromium-browser --version || google-chrome --version; } >/dev/null 2>&1
+# The web page's tests need Chromium: the system's, which root can get from apt, or else playwright's own build.
+GET_BROWSER = @$(HAS_BROWSER) \
+  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium \
+       && $(HAS_BROWSER); } \
+  || $(1)/bin/python -m playwright install --no-shell chromium \
+  || echo 'Chromium does not install here. Going on without the tests of the web page.'
 
 .PHONY: demo test test-jetpack lint install
 
@@ -25,9 +33,11 @@ demo: install
 	.venv/bin/python examples/demo.py $(if $(IMAGE),"$(IMAGE)")
 
 test: install
+	$(call GET_BROWSER,.venv)
 	$(call PYTEST,.venv)
 
 test-jetpack: .venv-jetpack/installed
+	$(call GET_BROWSER,.venv-jetpack)
 	$(call PYTEST,.venv-jetpack)
 
 lint: install

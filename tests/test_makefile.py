@@ -1,4 +1,4 @@
-"""`make install` on sample machines, with a stand-in for pip that records what it is asked."""
+"""`make` on sample machines, with stand-ins for pip and apt that record what they are asked."""
 
 import os
 import shutil
@@ -100,3 +100,28 @@ def test_a_second_run_installs_nothing(make):
     make()
     _, calls = make()
     assert calls == ["-e .[test]"]
+
+
+@pytest.mark.parametrize(
+    ("present", "user", "apt_has_it", "asked"),
+    [
+        (True, 0, True, ["pytest"]),
+        (False, 0, True, ["update", "install", "pytest"]),
+        (False, 0, False, ["update", "install", "playwright", "pytest"]),
+        (False, 1000, True, ["playwright", "pytest"]),
+    ],
+)
+def test_the_tests_get_a_browser_only_if_none_runs(tmp_path, pytestconfig, present, user, apt_has_it, asked):
+    programs = {
+        "bin/id": f"echo {user}",
+        "bin/chromium": "[ -e browser ]",
+        "bin/apt-get": f'echo "$1"; [ "$1" = update ] || {": >browser" if apt_has_it else ":"}',
+        ".venv/bin/python": 'echo "$2"',
+    }
+    write_files(tmp_path, {name: f"#!/bin/sh\n{line}\n" for name, line in programs.items()})
+    for name in programs:
+        (tmp_path / name).chmod(0o755)
+    if present:
+        (tmp_path / "browser").touch()
+    command = [shutil.which("make"), "-s", "-f", pytestconfig.rootpath / "Makefile", "-o", "install", "test", "L4T="]
+    assert subprocess.check_output(command, cwd=tmp_path, env={"PATH": "bin"}, text=True).split() == asked
