@@ -1,0 +1,85 @@
+// The list of questions: editing it, and drawing each one's answer.
+
+import { recall, remember } from "./memory.js";
+import { byId, fromTemplate, packageIs, percent, show } from "./view.js";
+
+const LOW_MASS = 0.5;
+const list = byId("question-list");
+const part = (row, name) => row.querySelector(`.${name}`);
+
+export function setUpQuestions(onEdit) {
+  const first = packageIs("sees") ? ["Is there a person in the picture?", "yes, no"] : ["Is this text friendly?", "yes, no"];
+  for (const [text, choices] of recall("questions") ?? [first]) add(text, choices);
+  const edited = () => {
+    remember("questions", [...list.children].map((row) => [part(row, "text").value, part(row, "choices").value]));
+    onEdit();
+  };
+  byId("add").onclick = () => part(add(), "text").focus();
+  list.oninput = ({ target }) => {
+    target.closest(".question").classList.add("stale");
+    edited();
+  };
+  list.onclick = ({ target }) => {
+    if (!target.matches(".delete")) return;
+    const row = target.closest(".question");
+    const neighbour = row.nextElementSibling ?? row.previousElementSibling ?? add();
+    row.remove();
+    part(neighbour, "text").focus();
+    edited();
+  };
+}
+
+function add(text = "", choices = "") {
+  const row = fromTemplate("question-template");
+  part(row, "text").value = text;
+  part(row, "choices").value = choices;
+  return list.appendChild(row);
+}
+
+function read(row) {
+  // Commas part the choices, except between double quotes.
+  const found = part(row, "choices").value.matchAll(/\s*["“]([^"”]*)["”]\s*(?=[,，、]|$)|[^,，、]+/g);
+  const choices = [...new Set([...found].map(([plain, quoted]) => (quoted ?? plain).trim()).filter(Boolean))];
+  return { text: part(row, "text").value.trim(), choices: choices.length ? choices : ["yes", "no"] };
+}
+
+/** The questions that are ready. One that is half typed is marked, and does not hold the others up. */
+export function readQuestions() {
+  return [...list.children].flatMap((row) => {
+    const { text, choices } = read(row);
+    const lacking = choices.length < 2;
+    part(row, "choices").setAttribute("aria-invalid", lacking);
+    if (text && !lacking) return [{ row, text, choices }];
+    erase(row, lacking ? "Give two or more choices, with commas between them." : "");
+    return [];
+  });
+}
+
+export function showAnswer({ row, text, choices }, { choice, probabilities, mass }) {
+  if (JSON.stringify(read(row)) !== JSON.stringify({ text, choices })) return; // It was edited meanwhile.
+  const bars = part(row, "bars");
+  while (bars.children.length > probabilities.length) bars.lastChild.remove();
+  probabilities.forEach(({ value, probability }, n) => {
+    const bar = bars.children[n] ?? bars.appendChild(fromTemplate("bar-template")); // Kept, so that it can glide.
+    bar.classList.toggle("best", value === choice);
+    bar.setAttribute("aria-label", value);
+    bar.setAttribute("aria-valuenow", (100 * probability).toFixed(1));
+    part(bar, "fill").style.width = percent(probability);
+    show(part(bar, "label"), value);
+    show(part(bar, "share"), percent(probability));
+  });
+  row.classList.remove("stale");
+  note(row, mass < LOW_MASS ? `The model put only ${percent(mass)} on these choices: it would rather say something else.` : "");
+}
+
+/** Dims the answers, which were about something else. */
+export const markStale = () => [...list.children].forEach((row) => row.classList.add("stale"));
+
+export const eraseAnswers = () => [...list.children].forEach((row) => erase(row));
+
+function erase(row, message = "") {
+  part(row, "bars").replaceChildren();
+  note(row, message);
+}
+
+const note = (row, message) => show(part(row, "note"), message);
