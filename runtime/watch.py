@@ -1,0 +1,146 @@
+"""Asks a package questions about the frames of a camera, a video or a folder, and writes a line of JSON for each."""
+
+import argparse
+import contextlib
+import dataclasses
+import datetime
+import functools
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from runtime.answers.choices import Question
+from runtime.command import command
+from runtime.engine import Engine
+from runtime.errors import InputError
+from runtime.http.budget import share_one_heap
+from runtime.inputs.layouts.text import TextLayout
+from runtime.responder import Responder
+from runtime.watching.answering import Answering, Sighting
+from runtime.watching.ending import ending
+from runtime.watching.frames import Damage
+from runtime.watching.progress import Progress
+from runtime.watching.sources import hide_password, open_source
+
+_YES_OR_NO = ["yes", "no"]
+
+
+@command
+def main(arguments: Sequence[str]) -> None:
+    """Runs until the source ends, or until it is stopped. Only the answers go to standard output."""
+    asked = _parse(arguments)
+    share_one_heap()
+    progress = Progress()
+    with ending() as stop, contextlib.ExitStack() as stack:
+        # A mistake in the questions or the source is reported before the slow load.
+        source = open_source(asked.source, asked.live, asked.size, stop, progress.say)
+        answering = stack.enter_context(contextlib.closing(Answering(source, stop)))
+        responder = Responder(asked.folder)
+        engine = stack.enter_context(Engine(responder))
+        if isinstance(responder.manifest.model.layout, TextLayout):
+            raise InputError(f"{engine.name} reads text alone. Build a vision model to watch with.")
+        progress.say(f"Watching with {engine.name}.")
+        progress.start(not source.live, source.total)
+        stack.callback(progress.finish)
+        ask = functools.partial(
+            engine.choose_many,
+            questions=asked.questions,
+            instruction=asked.instruction,
+            list_choices=not asked.no_list_choices,
+        )
+        _write(stack.enter_context(contextlib.closing(answering.results(ask))), engine.name, asked.changes, progress)
+    if progress.damaged and not source.live:
+        raise InputError(f"Not all of the source could be read. See the {progress.damaged:,} reported above.")
+
+
+def _write(results: Iterable[Sighting | Damage], model: str, changes: bool, progress: Progress) -> None:
+    last = None
+    for result in results:
+        if isinstance(result, Damage):
+            progress.damaged += 1
+            progress.say(f"warning: {result.message}")
+            progress.advance(result.frames)
+            continue
+        choices = [answer.choice for answer in result.answers.values()]
+        if not changes or choices != last:
+            with progress.aside():
+                sys.stdout.write(json.dumps(_fields(result) | {"model": model}) + "\n")
+                sys.stdout.flush()
+        last = choices
+        progress.answered += 1
+        progress.advance()
+
+
+def _fields(sighting: Sighting) -> dict[str, Any]:
+    time = datetime.datetime.fromtimestamp(sighting.time, datetime.timezone.utc)
+    return {
+        "time": time.isoformat(timespec="milliseconds"),
+        "frame": sighting.number,
+        **sighting.place,
+        "latency": round(sighting.latency, 4),
+        "answers": {question: dataclasses.asdict(answer) for question, answer in sighting.answers.items()},
+    }
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse repeats the arguments that it refuses."""
+        super().error(re.sub(r"\w+://.*", lambda url: hide_password(url[0]), message, flags=re.DOTALL))
+
+
+class _InOrder(argparse.Action):
+    """Keeps questions and choices in one list, which tells whose the choices are."""
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        namespace.more = [*namespace.more, values]
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="stillframe-watch", description=__doc__, allow_abbrev=False)
+    parser.add_argument("folder", help="the package")
+    parser.add_argument("source", help="/dev/video0, an rtsp:// URL, a video, a folder, or - for standard input")
+    parser.add_argument("question", nargs="?")
+    add = functools.partial(parser.add_argument, action=_InOrder, dest="more", default=[], metavar="TEXT")
+    add("--choices", nargs="+", help="the possible answers to the question before it (default: yes no)")
+    add("--question", help="one more question, which may have its own --choices")
+    parser.add_argument("--instruction", metavar="TEXT", help="text that goes ahead of each frame")
+    parser.add_argument("--no-list-choices", action="store_true", help="do not end the prompt with the choices")
+    parser.add_argument("--changes", action="store_true", help="write a line only when an answer changes")
+    parser.add_argument("--live", action="store_true", help="a camera feeds the pipe: always take its newest frame")
+    parser.add_argument("--size", metavar="WxH", help="the size to ask a V4L2 device for (default: its current one)")
+    asked = parser.parse_intermixed_args(arguments)
+    if "://" in asked.folder or re.match(r"\w+://", asked.question or ""):
+        parser.error("a URL is out of place. Give the package, then the source, then the question.")
+    if asked.size and not re.fullmatch(r"[1-9]\d*x[1-9]\d*", asked.size):
+        parser.error(f"--size takes a width and a height, such as 1280x720, not {asked.size}.")
+    before, _, _ = "\0".join(arguments).partition("\0--question")
+    if asked.question is not None and asked.question not in before:
+        parser.error(f"put --question before {asked.question!r} too.")
+    asked.questions = _questions(parser, asked.more if asked.question is None else [asked.question, *asked.more])
+    return asked
+
+
+def _questions(parser: _Parser, given: Sequence[str | list[str]]) -> dict[str, list[str]]:
+    if not given or not isinstance(given[0], str):
+        parser.error(
+            'give a question after the source, and ahead of its choices: "Who is it?" --choices courier nobody'
+        )
+    questions: dict[str, list[str]] = {}
+    for item in given:
+        if isinstance(item, str):
+            if item in questions:
+                parser.error(f"the question {item!r} is given twice. Give each once.")
+            questions[text := item] = _YES_OR_NO
+        elif questions[text] is _YES_OR_NO:
+            questions[text] = item
+        else:
+            parser.error(f"the question {text!r} has --choices twice. Start each further question with --question.")
+    for text, choices in questions.items():
+        Question(text, choices)
+    return questions
+
+
+if __name__ == "__main__":
+    main()
