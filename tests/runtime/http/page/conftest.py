@@ -1,0 +1,60 @@
+import os
+import shutil
+
+import pytest
+
+_FLAGS = (
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-proxy-server",
+    "--use-fake-device-for-media-stream=device-count=2",
+    # A name for loopback that the browser does not trust as it does localhost. No other name resolves.
+    "--host-resolver-rules=MAP board.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+
+
+@pytest.fixture(scope="module")  # No longer: while playwright runs, this thread can start no other event loop.
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH: apt-get install chromium")
+    expect.set_options(timeout=10_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        yield browser.new_context(reduced_motion="reduce")
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for all tests, as each new one costs a process."""
+    tab = browser.new_page()
+    tab.set_default_timeout(10_000)
+    return tab
+
+
+@pytest.fixture
+def page(tab):
+    """Fails a test in which a script throws, or the page's own policy refuses something."""
+    faults = []
+
+    def on_console(message):
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            faults.append(message.text)
+
+    listeners = {"console": on_console, "pageerror": lambda error: faults.append(error)}
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    tab.unroute_all(behavior="ignoreErrors")
+    tab.evaluate("sessionStorage.clear()")
+    tab.goto("about:blank")
+    tab.context.clear_permissions()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert not faults

@@ -1,0 +1,107 @@
+import errno
+import itertools
+import threading
+
+import av
+import numpy as np
+import pytest
+
+from runtime.errors import InputError
+from runtime.watching import camera, video
+from tests.support import clips, rtsp
+from tests.support.odd_pictures import scene
+from tests.support.replies import until
+
+
+@pytest.fixture
+def server(monkeypatch, stop):
+    monkeypatch.setattr(camera, "FIRST_WAIT", 0.01)
+    monkeypatch.setattr(camera, "LONGEST_WAIT", 0.04)
+    with rtsp.camera(scene()) as server:
+        yield server
+        stop.set()
+
+
+def shows(frame, pixels):
+    return np.abs(np.asarray(frame.open(), float) - pixels).mean() < 6
+
+
+def follow(source):
+    frames = []
+    threading.Thread(target=lambda: [frames.append(frame) for frame in source.frames], daemon=True).start()
+    return frames
+
+
+def test_a_stream_that_drops_is_opened_again_after_longer_and_longer_waits(source, server, said, monkeypatch):
+    monkeypatch.setattr(camera, "_STEADY_SECONDS", 0)
+    frames = follow(opened := source(server.url))
+    until(lambda: frames)
+    assert opened.live and shows(frames[0], scene()) and not said
+
+    server.state, server.pixels = "down", scene(128, 96, seed=1)
+    until(lambda: len(said) >= 4)
+    assert said[0].startswith(f"Lost rtsp://{server.host}: ") and said[1].startswith("Cannot open")
+    assert [line.split()[-2] for line in said[:4]] == ["0.01", "0.02", "0.04", "0.04"]
+
+    server.state = "up"
+    until(lambda: frames[-1].open().size == (128, 96))
+    assert shows(frames[-1], server.pixels) and said[-1] == f"Connected to rtsp://{server.host}."
+    assert all(a.number < b.number for a, b in itertools.pairwise(frames))
+
+    count, server.state = len(said), "down"
+    until(lambda: len(said) > count)
+    assert said[count].endswith("in 0.01 s.") and "s3cret" not in "".join(said)
+
+
+def test_a_camera_that_starts_late_is_waited_for_and_a_silent_one_is_given_up(source, server, said, monkeypatch):
+    monkeypatch.setattr(camera, "SILENCE_SECONDS", 1.0)
+    server.state = "down"
+    frames = follow(source(server.url))
+    until(lambda: said)
+    server.state = "up"
+    until(lambda: frames)
+    server.state = "silent"
+    until(lambda: any(line.startswith("Lost") for line in said))
+
+
+@pytest.mark.parametrize(("old", "new", "message"), [("viewer", "other", "password"), ("door", "gate", "path")])
+def test_a_wrong_login_or_path_ends_it_without_showing_the_password(source, server, old, new, message):
+    with pytest.raises(InputError, match=message) as raised:
+        next(source(server.url.replace(old, new)).frames)
+    assert "s3cret" not in str(raised.value) and raised.value.__suppress_context__
+
+
+def test_a_decoder_that_falls_behind_skips_to_the_newest_key_frame(tmp_path, stop):
+    (path := tmp_path / "clip.mkv").write_bytes(
+        clips.clip(clips.numbered(60), "matroska", options={"bf": "0", "x264-params": "keyint=10:scenecut=0"})
+    )
+    numbers = itertools.count()
+    frames = video.keep_up(av.open(path), numbers, stop)
+    first = next(frames)
+    until(lambda: not any(thread.name == "stillframe-source" for thread in threading.enumerate()))
+    rest = list(frames)
+    assert [frame.number for frame in rest] == list(range(max(50, first.number + 1), 60))
+    assert np.mean(rest[-1].open()) == pytest.approx(4 * 59, abs=1.9)
+
+
+def test_a_device_is_opened_at_its_size_and_again_after_it_is_unplugged(source, said, monkeypatch):
+    """FFmpeg's test pattern stands in for the driver, with the raw frames that a webcam gives."""
+    monkeypatch.setattr(camera, "FIRST_WAIT", 0.01)
+    real, calls = av.open, []
+
+    def open_device(path, mode, kind, options, **_):
+        calls.append((path, kind))
+        if len(calls) == 2:
+            raise av.error.FileNotFoundError(errno.ENOENT, "No such file or directory")
+        return real(f"testsrc=size={options['video_size']}:duration=0.04,format=yuyv422", mode, "lavfi")
+
+    monkeypatch.setattr(av, "open", open_device)
+    frames = list(itertools.islice(source("/dev/null", size="160x120").frames, 2))
+    assert [frame.open().size for frame in frames] == [(160, 120)] * 2
+    assert calls == [("/dev/null", "v4l2")] * 3
+    assert [line.split()[0] for line in said] == ["Lost", "Cannot", "Connected"]
+
+
+def test_ffmpegs_own_v4l2_reader_refuses_a_device_that_is_no_camera(source):
+    with pytest.raises(InputError, match=r"Cannot open /dev/null: .* capture device"):
+        next(source("/dev/null").frames)
