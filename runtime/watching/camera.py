@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import av
 
 from runtime.errors import InputError
-from runtime.inputs.video.reading import _ANY_TAGS
+from runtime.inputs.video.reading import ANY_TAGS
 from runtime.watching.frames import Frame
 from runtime.watching.video import BOUND, keep_up
 
@@ -55,7 +55,7 @@ def _reconnecting(
     while True:
         since, cause = None, "The stream ended"
         try:
-            container = av.open(address, "r", kind, BOUND | options, timeout=SILENCE_SECONDS, **_ANY_TAGS)
+            container = av.open(address, "r", kind, BOUND | options, timeout=SILENCE_SECONDS, **ANY_TAGS)
             for frame in keep_up(container, numbers, stop):
                 if lost:
                     say(f"Connected to {name}.")

@@ -13,7 +13,7 @@ from PIL import Image
 
 from runtime.errors import InputError
 from runtime.inputs.video.containers import identify
-from runtime.inputs.video.reading import _ANY_TAGS, _THREADS, MAX_PIXELS, _to_rgb, _turn, _video_stream
+from runtime.inputs.video.reading import ANY_TAGS, MAX_PIXELS, THREADS, to_rgb, turn_of, video_stream
 from runtime.watching.frames import Damage, Frame, Source
 from runtime.watching.handover import Handover
 from runtime.watching.pipe import Pipe
@@ -29,7 +29,7 @@ def open_video(file: IO[bytes], name: str) -> Source:
     """A file that is not a video is refused now, before the slow load."""
     container = _open(file, name, "Give a video, a picture or a folder of them, or save the file again")
     try:
-        stream = _video_stream(container)
+        stream = video_stream(container)
     except InputError:
         container.close()
         raise
@@ -55,7 +55,7 @@ def read_piped(pipe: Pipe, name: str, live: bool, stop: threading.Event) -> Iter
     if live:
         yield from keep_up(container, itertools.count(), stop)
     else:
-        yield from _every_frame(container, _video_stream(container), name, _PIPED_MP4)
+        yield from _every_frame(container, video_stream(container), name, _PIPED_MP4)
 
 
 def keep_up(container: InputContainer, numbers: Iterator[int], stop: threading.Event) -> Iterator[Frame]:
@@ -93,7 +93,7 @@ class _Decoder:
 
     def __init__(self, stream: av.VideoStream, threads: str) -> None:
         self._context = context = stream.codec_context
-        context.options, context.thread_type, context.thread_count = dict(BOUND), threads, _THREADS
+        context.options, context.thread_type, context.thread_count = dict(BOUND), threads, THREADS
         self._stretch = float(stream.sample_aspect_ratio or 1)
         self._turns: list[Image.Transpose | None] = []
 
@@ -102,12 +102,12 @@ class _Decoder:
 
     def picture(self, frame: av.VideoFrame) -> "functools.partial[Image.Image]":
         if not self._turns:  # Once: a frame whose side data was read is freed only by the garbage collector.
-            self._turns.append(_turn(frame))
+            self._turns.append(turn_of(frame))
         return functools.partial(_as_shown, frame, self._stretch, self._turns[0])
 
 
 def _as_shown(frame: av.VideoFrame, stretch: float, turn: Image.Transpose | None) -> Image.Image:
-    image = _to_rgb(frame)
+    image = to_rgb(frame)
     if stretch != 1:
         image = image.resize((max(1, round(image.width * stretch)), image.height), Image.Resampling.BICUBIC)
     return image if turn is None else image.transpose(turn)
@@ -124,7 +124,7 @@ def _copy(packet: "av.Packet[Any]") -> "av.Packet[Any]":
 def _open(file: Any, name: str, remedy: str) -> InputContainer:
     try:
         # With no protocol allowed, a playlist cannot open the files and hosts that it names.
-        container: InputContainer = av.open(file, "r", None, BOUND, {"protocol_whitelist": "none"}, **_ANY_TAGS)
+        container: InputContainer = av.open(file, "r", None, BOUND, {"protocol_whitelist": "none"}, **ANY_TAGS)
     except (av.FFmpegError, OSError):
         raise InputError(f"{name} is damaged, or not in a known format. {remedy}.") from None
     if container.format.name == "tty":  # FFmpeg would draw a text file.

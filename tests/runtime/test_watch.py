@@ -111,18 +111,20 @@ def test_a_terminal_gets_one_line_of_progress_that_is_cleared_at_the_end(run, tm
         (["-", "A?", "--question", "A?"], "given twice"),
         (["-", "--question", "A?", "B?"], "put --question before 'B?'"),
         (["-", "A?", "--size", "720p"], "such as 1280x720"),
-        (["-", "A?", "rtsp://me:secret@camera.test/"], "unrecognized arguments: rtsp://camera.test"),
-        (["A?", "rtsp://me:secret@camera.test/"], "out of place"),
-        (["rtsp://me:se/secret@camera.test/", "A?"], "%2F"),
-        (["rtsp:/me:secret@camera.test/", "A?"], "not of the form"),
-        (["me:secret@camera.test/", "A?"], "There is no"),
-        (["ftp://me:secret@camera.test/", "A?"], "Only RTSP"),
+        (["-", "A?", "rtsp://me:secret@{host}/"], "unrecognized arguments: rtsp://{host}"),
+        (["A?", "rtsp://me:secret@{host}/"], "out of place"),
+        (["rtsp://me:se/secret@{host}/", "A?"], "%2F"),
+        (["rtsp:/me:secret@{host}/", "A?"], "not of the form"),
+        (["me:secret@{host}/", "A?"], "There is no"),
+        (["ftp://me:secret@{host}/", "A?"], "Only RTSP"),
     ],
 )
 def test_a_mistake_is_named_before_the_load_and_never_with_the_password(run, monkeypatch, arguments, message):
     monkeypatch.delattr(watch, "Responder")
-    lines, err, status = run(*arguments)
-    assert message in f"{err}{status}" and "secret" not in f"{err}{status}" and status and not lines
+    with rtsp.camera(scene()) as camera:
+        lines, err, status = run(*(argument.format(host=camera.host) for argument in arguments))
+    assert message.format(host=camera.host) in f"{err}{status}" and "secret" not in f"{err}{status}"
+    assert status and not lines and not camera.methods
 
 
 def test_a_text_model_is_refused(text_package, tmp_path):

@@ -26,9 +26,9 @@ MAX_FRAMES = 1_000_000
 
 # In pictures' worth of memory: the decoder's frames, and the one that is being converted.
 _FRAMES_HELD = 3
-_THREADS = min(4, os.cpu_count() or 1)
+THREADS = min(4, os.cpu_count() or 1)
 # Older PyAV refuses a file whose tags are not UTF-8, unless it is told otherwise.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if hasattr(InputContainer, "metadata_errors") else {}
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if hasattr(InputContainer, "metadata_errors") else {}
 # By the signs of a display matrix's first two rows.
 _UPRIGHT = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
@@ -72,7 +72,7 @@ def survey(source: ClipSource, reserve: Reserve | None) -> Clip:
         if reserve:
             reserve(_FRAMES_HELD * stream.codec_context.width * stream.codec_context.height)
         _, frame = next(_decode(container, stream, keys, [int(stamps[0])]))
-        size, turn = (max(1, round(frame.width * stretch)), frame.height), _turn(frame)
+        size, turn = (max(1, round(frame.width * stretch)), frame.height), turn_of(frame)
         pixels = frame.width * frame.height
     if turn is not None and Image.new("1", (2, 1)).transpose(turn).width == 1:
         size = size[::-1]
@@ -90,9 +90,9 @@ def read_frames(
 
     hold()
     with _opened(source) as (container, stream):
-        stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", _THREADS
+        stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", THREADS
         for stamp, frame in _decode(container, stream, clip.keys, clip.stamps[chosen].tolist(), hold):
-            image = _to_rgb(frame) if clip.turn is None else _to_rgb(frame).transpose(clip.turn)
+            image = to_rgb(frame) if clip.turn is None else to_rgb(frame).transpose(clip.turn)
             image = image.resize(size, Image.Resampling.BICUBIC)
             yield float(clip.times[min(int(clip.stamps.searchsorted(stamp)), len(clip.times) - 1)]), image
 
@@ -107,15 +107,15 @@ def _opened(source: ClipSource) -> Iterator[tuple[InputContainer, av.VideoStream
         name = identify(file)
         try:
             # With no protocol allowed, a file that refers to others cannot open them.
-            with av.open(file, "r", name, bound, {"protocol_whitelist": "none"}, **_ANY_TAGS) as container:
-                stream = _video_stream(container)
+            with av.open(file, "r", name, bound, {"protocol_whitelist": "none"}, **ANY_TAGS) as container:
+                stream = video_stream(container)
                 stream.codec_context.options = dict(bound)
                 yield container, stream
         except av.FFmpegError as error:
             raise damaged(error.strerror or "it cannot be decoded") from None
 
 
-def _video_stream(container: InputContainer) -> av.VideoStream:
+def video_stream(container: InputContainer) -> av.VideoStream:
     marks = av.stream.Disposition
     streams = [stream for stream in container.streams.video if not stream.disposition & marks.attached_pic]
     if not streams:
@@ -209,7 +209,7 @@ def _decode(
     yield from [last] * (len(wanted) - done)
 
 
-def _turn(frame: av.VideoFrame) -> Image.Transpose | None:
+def turn_of(frame: av.VideoFrame) -> Image.Transpose | None:
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return None
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
@@ -217,7 +217,7 @@ def _turn(frame: av.VideoFrame) -> Image.Transpose | None:
     return _UPRIGHT.get(tuple(signs.tolist()))
 
 
-def _to_rgb(frame: av.VideoFrame) -> Image.Image:
+def to_rgb(frame: av.VideoFrame) -> Image.Image:
     clear = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     # Older PyAV ignores the frame's range unless it is given, and its matrix unless the result's is another.
     pixels = frame.to_ndarray(

@@ -1,5 +1,6 @@
 import errno
 import itertools
+import os
 import threading
 
 import av
@@ -20,6 +21,15 @@ def server(monkeypatch, stop):
     with rtsp.camera(scene()) as server:
         yield server
         stop.set()
+
+
+@pytest.fixture
+def device():
+    """A character device that is no camera."""
+    ends = os.openpty()
+    yield os.ttyname(ends[1])
+    for end in ends:
+        os.close(end)
 
 
 def shows(frame, pixels):
@@ -84,7 +94,7 @@ def test_a_decoder_that_falls_behind_skips_to_the_newest_key_frame(tmp_path, sto
     assert np.mean(rest[-1].open()) == pytest.approx(4 * 59, abs=1.9)
 
 
-def test_a_device_is_opened_at_its_size_and_again_after_it_is_unplugged(source, said, monkeypatch):
+def test_a_device_is_opened_at_its_size_and_again_after_it_is_unplugged(source, device, said, monkeypatch):
     """FFmpeg's test pattern stands in for the driver, with the raw frames that a webcam gives."""
     monkeypatch.setattr(camera, "FIRST_WAIT", 0.01)
     real, calls = av.open, []
@@ -96,12 +106,12 @@ def test_a_device_is_opened_at_its_size_and_again_after_it_is_unplugged(source, 
         return real(f"testsrc=size={options['video_size']}:duration=0.04,format=yuyv422", mode, "lavfi")
 
     monkeypatch.setattr(av, "open", open_device)
-    frames = list(itertools.islice(source("/dev/null", size="160x120").frames, 2))
+    frames = list(itertools.islice(source(device, size="160x120").frames, 2))
     assert [frame.open().size for frame in frames] == [(160, 120)] * 2
-    assert calls == [("/dev/null", "v4l2")] * 3
+    assert calls == [(device, "v4l2")] * 3
     assert [line.split()[0] for line in said] == ["Lost", "Cannot", "Connected"]
 
 
-def test_ffmpegs_own_v4l2_reader_refuses_a_device_that_is_no_camera(source):
-    with pytest.raises(InputError, match=r"Cannot open /dev/null: .* capture device"):
-        next(source("/dev/null").frames)
+def test_ffmpegs_own_v4l2_reader_refuses_a_device_that_is_no_camera(source, device):
+    with pytest.raises(InputError, match=rf"Cannot open {device}: .* capture device"):
+        next(source(device).frames)

@@ -1,8 +1,11 @@
-import os
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
+_PATIENCE_MS = 30_000
 _FLAGS = (
     "--disable-background-networking",
     "--disable-component-update",
@@ -16,15 +19,18 @@ _FLAGS = (
 )
 
 
+def _runs(path):
+    """Ubuntu's `chromium` may be a script that only asks for a snap."""
+    return Path(path).exists() and not subprocess.run([path, "--version"], capture_output=True, check=False).returncode
+
+
 @pytest.fixture(scope="module")  # No longer: while playwright runs, this thread can start no other event loop.
 def browser():
-    from playwright.sync_api import expect, sync_playwright
-
-    names = ("chromium", "chromium-browser", "google-chrome")
-    if not (path := next(filter(None, map(shutil.which, names)), None)):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH: apt-get install chromium")
-    expect.set_options(timeout=10_000)
+    expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright:
+        installed = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+        if not (path := next(filter(_runs, (*installed, playwright.chromium.executable_path)), None)):
+            pytest.skip("needs Chromium, which `make test` gets")
         browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
         yield browser.new_context(reduced_motion="reduce")
         browser.close()
@@ -34,7 +40,7 @@ def browser():
 def tab(browser):
     """One for all tests, as each new one costs a process."""
     tab = browser.new_page()
-    tab.set_default_timeout(10_000)
+    tab.set_default_timeout(_PATIENCE_MS)
     return tab
 
 

@@ -172,6 +172,31 @@ def test_it_waits_as_long_as_a_busy_server_asks_even_if_asked_again(page, score_
     assert times[1] - times[0] >= 2
 
 
+def test_an_api_key_is_asked_for_until_it_is_right_and_lasts_through_a_reload(page, responder):
+    dialog = page.get_by_role("dialog")
+
+    def give(key):
+        dialog.get_by_label("API key").fill(key)
+        page.keyboard.press("Enter")
+
+    with serving(responder, api_key="s3cret/<&>") as url:
+        page.goto(url)
+        dialog.get_by_role("button", name="Cancel").click()
+        expect(page.locator("#server-problem")).to_contain_text("API key")
+        assert responder.name not in page.content()
+        pick(page, PHOTO)
+        give("wrong")
+        expect(dialog).to_contain_text("refused")
+        give(" s3cret/<&> ")
+        expect(page.get_by_role("meter")).to_have_count(2)
+        expect(page.locator("#model")).to_have_text(responder.name)
+        expect(page.locator("#server-problem")).to_be_empty()
+        page.reload()
+        expect(page.locator("#model")).to_have_text(responder.name)
+        expect(dialog).to_be_hidden()
+        assert page.evaluate("[localStorage.length, document.cookie, location.href]") == [0, "", f"{url}/"]
+
+
 def test_it_says_when_weights_are_random(page, score_server):
     responder, manifest = score_server.responder, score_server.responder.manifest
     for random in (True, False):
