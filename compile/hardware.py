@@ -51,7 +51,8 @@ def check_memory(device: str, needed: int, remedy: str = "") -> None:
         if size > free:
             raise StillframeError(
                 f"This build needs {gigabytes(size)} of {kind}, and {gigabytes(free)} is free. "
-                f"Stop other programs, or choose a smaller model, a 16-bit dtype or a smaller shapes.max_pixels.{remedy}"
+                "Stop other programs, or choose a smaller model, a 16-bit dtype or a smaller shapes.max_pixels."
+                f"{remedy}"
             )
 
 

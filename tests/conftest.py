@@ -45,7 +45,7 @@ def _shared_kernels(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def _quick_collections():
-    """An engine collects garbage as it loads and closes, which would go through all the libraries' objects each time."""
+    """An engine collects garbage as it loads and closes, which would walk all the libraries' objects each time."""
     gc.collect()
     gc.freeze()
 

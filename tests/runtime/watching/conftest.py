@@ -28,13 +28,13 @@ def piped(source, monkeypatch):
     reading, writing = os.pipe()
 
     def write(data):
-        with open(writing, "wb") as file:
+        with os.fdopen(writing, "wb") as file:
             file.write(data)
 
     def piped(data, live=False):
         threading.Thread(target=write, args=(data,), daemon=True).start()
         return source("-", live)
 
-    with open(reading) as stdin:
+    with os.fdopen(reading) as stdin:
         monkeypatch.setattr("sys.stdin", stdin)
         yield piped

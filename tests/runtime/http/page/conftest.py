@@ -53,7 +53,10 @@ def page(tab):
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             faults.append(message.text)
 
-    listeners = {"console": on_console, "pageerror": lambda error: faults.append(error)}
+    def on_error(error):  # playwright sets an attribute on a listener, so it cannot be `faults.append`.
+        faults.append(error)
+
+    listeners = {"console": on_console, "pageerror": on_error}
     for event, listener in listeners.items():
         tab.on(event, listener)
     yield tab

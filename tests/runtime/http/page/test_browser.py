@@ -65,7 +65,7 @@ def test_by_keyboard_a_phone_photo_gets_the_engines_answers_upright(page, score_
         keys.insert_text(*step) if isinstance(step, list) else keys.press(step)
     keys.press("Tab")
     keys.press("Tab")
-    keys.insert_text(f'{MARKUP}, "a, b"，문,')
+    keys.insert_text(f'{MARKUP}, "a, b"\uff0c문,')
     keys.press("Enter")
     expect(page.get_by_role("meter")).to_have_count(5)
     questions = {"Open?": ["yes", "no"], MARKUP: [MARKUP, "a, b", "문"]}
@@ -257,6 +257,7 @@ def test_a_text_model_has_no_picture_and_keeps_its_thinking_apart(page, text_ser
     page.click(".thinking summary")
     expect(page.locator(".thinking p")).to_have_text("@", use_inner_text=True)
     page.uncheck("#think")
-    assert say(page, long := "Too long. " * 1000)["reasoning_effort"] == "none"
+    long = "Too long. " * 1000
+    assert say(page, long)["reasoning_effort"] == "none"
     expect(page.locator("#chat-problem")).to_contain_text("shapes.context")
     expect(page.locator("#message")).to_have_value(long.strip())
