@@ -1,3 +1,8 @@
+import configparser
+import contextlib
+import json
+import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -8,26 +13,95 @@ import pytest
 
 from runtime import serve
 from runtime.http.server import listen
+from runtime.http.settings import KEY_VARIABLE, Settings
+from tests.support.replies import until
+from tests.support.serving import CHAT, HELLO, figures, sent
 
 ROOT = Path(__file__).parents[2]
+# Each step waits while the file `pause` exists, and fails as on a lost GPU once the file `lost` does.
+STEERED = """
+import os, sys, time
+from runtime import serve
+from runtime.generation.generator import Generator
+
+def launch(self, launch=Generator.launch):
+    while os.path.exists("pause") and self.scheduler.running:
+        time.sleep(0.01)
+    if os.path.exists("lost"):
+        raise RuntimeError("CUDA error: unspecified launch failure")
+    return launch(self)
+
+Generator.launch = launch
+serve.main(sys.argv[1:])
+"""
 
 
-def test_the_command_serves_on_loopback_until_interrupted(qwen_package, qwen_engine):
-    arguments = [sys.executable, "-m", "runtime.serve", qwen_package, "--port", "0"]
-    with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+@contextlib.contextmanager
+def started(program, package, folder, **environment):
+    """The server's process, and a client."""
+    arguments, pipe = [sys.executable, *program, package, "--port", "0"], subprocess.PIPE
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
+    with subprocess.Popen(arguments, cwd=folder, env=environment, stdout=pipe, stderr=pipe, text=True) as server:
         try:
             url = next(line for line in server.stdout if line.startswith("Serving")).split()[-1]
-            assert url.startswith("http://127.0.0.1:")
-            messages = [{"role": "user", "content": "Hello"}]
-            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
-                assert client.get("/health").status_code == 200
-                reply = client.post("/v1/chat/completions", json={"messages": messages}).json()
-            assert reply["choices"][0]["message"]["content"] == qwen_engine.chat(messages).text
-            server.send_signal(signal.SIGINT)
-            assert "Traceback" not in server.communicate(timeout=60)[1]
-            assert server.returncode in (0, 130)
+            with httpx.Client(base_url=url, timeout=60, trust_env=False) as raw:
+                yield server, raw
         finally:
             server.kill()
+
+
+def test_the_command_serves_on_loopback_until_interrupted(qwen_package, qwen_engine, tmp_path):
+    with started(["-m", "runtime.serve"], qwen_package, tmp_path, **{KEY_VARIABLE: "sesame"}) as (server, raw):
+        assert raw.base_url.host == "127.0.0.1" and raw.post(CHAT, json=HELLO).status_code == 401
+        reply = raw.post(CHAT, json=HELLO, headers={"authorization": "Bearer sesame"}).json()
+        assert reply["choices"][0]["message"]["content"] == qwen_engine.chat(HELLO["messages"]).text
+        server.send_signal(signal.SIGINT)
+        log = server.communicate(timeout=60)[1]
+    assert server.returncode == 0 and "status=200" in log
+    assert not any(word in log for word in ("Traceback", "warning", "sesame"))
+
+
+def test_sigterm_finishes_the_running_and_the_waiting_and_refuses_the_rest(text_package, text_engine, tmp_path):
+    (tmp_path / "pause").touch()
+    options = {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
+    with started(["-c", STEERED], text_package, tmp_path) as (server, raw), contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(sent(raw.base_url, stream=n % 2 == 1, **options)) for n in range(8)]
+        until(lambda: figures(raw)["requests_in_progress",] == 8)
+        server.send_signal(signal.SIGTERM)
+        until(lambda: raw.get("/health").status_code == 503)
+        late = raw.post(CHAT, json=HELLO)
+        assert (late.status_code, late.headers["retry-after"]) == (503, "1")
+        (tmp_path / "pause").unlink()
+        bodies = [client.getresponse().read() for client in clients]
+        assert server.wait(60) == 0
+    assert all(body.endswith(b"data: [DONE]\n\n") for body in bodies[1::2])
+    texts = {json.loads(body)["choices"][0]["message"]["content"] for body in bodies[::2]}
+    assert texts == {text_engine.chat(HELLO["messages"], **options).text}
+
+
+def test_a_lost_device_fails_its_requests_and_health_and_ends_the_process(text_package, tmp_path):
+    with started(["-c", STEERED], text_package, tmp_path) as (server, raw):
+        (tmp_path / "lost").touch()
+        assert "The device failed: CUDA error" in raw.post(CHAT, json=HELLO).json()["error"]["message"]
+        assert raw.get("/health").status_code == 503
+        assert "CRITICAL The device failed" in server.communicate(timeout=60)[1] and server.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "warned"),
+    [("127.0.0.1", None, False), ("::1", None, False), ("0.0.0.0", None, True), ("::", None, True), ("::", "a", False)],
+)
+def test_an_address_beyond_loopback_needs_a_key_or_gets_a_warning(address, key, warned):
+    assert bool(serve.exposure(address, Settings(api_key=key))) == warned
+
+
+def test_the_systemd_unit_starts_this_command_and_outwaits_its_drain():
+    unit = configparser.ConfigParser()
+    unit.read(ROOT / "examples/stillframe.service")
+    program, *arguments = shlex.split(unit["Service"]["ExecStart"])
+    assert Path(program).name == "stillframe-serve" and int(unit["Service"]["TimeoutStopSec"]) > Settings.max_drain
+    with pytest.raises(SystemExit, match="is not a package"):
+        serve.main([*arguments, "--port", "0"])
 
 
 def test_importing_the_server_imports_no_framework():

@@ -25,7 +25,9 @@ def thinking_options(responder):
 
 
 def is_idle(responder):
-    return not responder.loop.workload.scheduler.running
+    """Whether every slot and page is free."""
+    scheduler = responder.loop.workload.scheduler
+    return not (scheduler.running or scheduler.waiting) and scheduler.pages.free == scheduler.pages.count
 
 
 @contextlib.contextmanager
