@@ -29,11 +29,7 @@ def usage() -> str:
         ("model=qwen3-vl-2b", f"a preset: {', '.join(presets('model'))}"),
         ("model.source=", "a hub id or a folder, in place of the preset's; its own files give its family and geometry"),
         ("model.weights=pretrained", "or random: the true geometry with no download, to size a board"),
-        (
-            "workload=score",
-            "score: one token and its log-probabilities, with no KV cache; chat: replies of any length;",
-        ),
-        ("", "throughput: chat for a large GPU, with shapes.batch=256 and shapes.cache_tokens=262144"),
+        ("workload=score", "one token and no KV cache; or chat: whole replies; or throughput: chat at a large batch"),
     ]
     for file in ("config.yaml", "workload/score.yaml", "workload/chat.yaml"):
         section, owner = "", f"{Path(file).stem}: " if "/" in file else ""

@@ -1,11 +1,13 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
 from hypothesis import settings
 
 from compile.backends import eager
+from compile.tracing import buckets
 from runtime import Engine
 from tests.support import kernel_cache, tiny
 from tests.support.reference import TextTransformers, Transformers
@@ -17,6 +19,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     # xdist would start with the files that have the most tests, and leave the longest, an inductor build, for the end.
     config.option.loadscopereorder = False
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 
 
 def pytest_collection_modifyitems(items):
@@ -72,10 +75,17 @@ def qwen_reference(qwen_checkpoint):
     return Transformers(qwen_checkpoint, size={"shortest_edge": 256 * 256, "longest_edge": 512 * 320})
 
 
+def build_chat(checkpoint, output):
+    """With chunks of 512 tokens, so that a prompt in this small context can take two."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(buckets, "MIN_CHUNK", 512)
+        return tiny.build_inline(checkpoint, output, *tiny.CHAT).folder
+
+
 @pytest.fixture(scope="session")
 def chat_package(qwen_checkpoint, tmp_path_factory):
     """The same model and camera under `workload=chat`: a context of 1,024 tokens, and four conversations at once."""
-    return tiny.build_inline(qwen_checkpoint, tmp_path_factory.mktemp("packages") / "chat", *tiny.CHAT).folder
+    return build_chat(qwen_checkpoint, tmp_path_factory.mktemp("packages") / "chat")
 
 
 @pytest.fixture(scope="session")
@@ -92,7 +102,7 @@ def text_checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def text_package(text_checkpoint, tmp_path_factory):
-    return tiny.build_inline(text_checkpoint, tmp_path_factory.mktemp("packages") / "text", *tiny.CHAT).folder
+    return build_chat(text_checkpoint, tmp_path_factory.mktemp("packages") / "text")
 
 
 @pytest.fixture(scope="session")

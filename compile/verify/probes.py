@@ -18,6 +18,7 @@ from runtime.scoring.job import Query
 
 # The replies of a batch have this many different lengths.
 _REPLIES = 8
+_REPLY_PAGES = 4  # The most that one needs of its own, with the scheduler's spare.
 _QUESTION = "Describe it."
 _TEXT = (
     "The picture shows bright shapes on a soft background. A camera above the front door takes two such frames every "
@@ -61,7 +62,7 @@ def make_probes(plan: Plan, prompter: Prompter) -> Iterator[Probe]:
     layout, buckets, ask = prompter.layout, plan.buckets, functools.partial(_ask, prompter)
     first, *others = sorted(plan.settings.shapes.images, key=lambda size: -sum(layout.tile_tokens(*size)))
     camera = first if layout.max_tokens else None
-    yield (_generation if buckets.context else _scoring)(plan, functools.partial(ask, camera))
+    yield from _generation(plan, ask, camera) if buckets.context else [_scoring(plan, functools.partial(ask, camera))]
 
     for shape in [*others, *_undeclared(plan, _reached(plan, buckets.padded_vision))] if camera else ():
         picture, prompt = ask(shape)
@@ -89,16 +90,22 @@ def _scoring(plan: Plan, ask: Callable[[int], tuple[Picture | None, Prompt]]) ->
     return Probe(picture, prompt, requests)
 
 
-def _generation(plan: Plan, ask: Callable[[int], tuple[Picture | None, Prompt]]) -> Probe:
+def _generation(
+    plan: Plan, ask: Callable[..., tuple[Picture | None, Prompt]], camera: tuple[int, int] | None
+) -> Iterator[Probe]:
     """A prompt for each prefill program, and one of two chunks. Then replies at each batch size, over a page's end."""
     buckets, drawn = plan.buckets, PAGE + 2 if plan.device == "cuda" else 3
-    picture, prompt = ask(min(buckets.prefill[-1] + PAGE + 3, plan.settings.shapes.context - drawn - _REPLIES - 1))
+    longest = plan.settings.shapes.context - drawn - _REPLIES - 1
+    picture, prompt = ask(camera, min(buckets.prefill[-1] + PAGE + 3, longest))
     sizes = [size - n % 2 for n, size in enumerate(_reached(plan, buckets.prefill))]
     requests = [Request([min(size, len(prompt))]) for size in sizes] + [Request([len(prompt), len(prompt) - 7])]
+    if len(prompt) + buckets.decode[-1] * _REPLY_PAGES * PAGE > buckets.cache:
+        yield Probe(picture, prompt, requests)  # Beside this prompt, the replies would take turns and form no batch.
+        (picture, prompt), requests = ask(None), []
     ends = itertools.cycle(range(len(prompt) + drawn, len(prompt) + drawn + _REPLIES))
     sizes = [size for size in buckets.decode if size == 2 or size in _reached(plan, buckets.decode)]
     requests += [Request(list(itertools.islice(ends, size)), drawn=drawn) for size in sizes]
-    return Probe(picture, prompt.extended(prompt.ids[-1:].tolist() * (drawn + _REPLIES)), requests)
+    yield Probe(picture, prompt.extended(prompt.ids[-1:].tolist() * (drawn + _REPLIES)), requests)
 
 
 def _ask(prompter: Prompter, size: tuple[int, int] | None, length: int = 0) -> tuple[Picture | None, Prompt]:

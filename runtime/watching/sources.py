@@ -15,6 +15,8 @@ from runtime.watching.frames import Damage, Frame, Source
 from runtime.watching.pipe import Pipe
 from runtime.watching.splitting import JPEG, PNG, split
 
+# Pictures in a row, or the multipart stream of an MJPEG camera, which only has headers between them.
+_PICTURES = (JPEG, PNG, b"--")
 _SCHEME = re.compile(r"([a-z][a-z0-9+]*):/", re.IGNORECASE)
 _ADDRESS = re.compile(r"\w+://(?:[^/?#]*@)?(?P<host>(?:[\w.-]+|\[[\w:.%]+\])(?::\d+)?)(?P<rest>[/?#].*)?")
 
@@ -81,7 +83,7 @@ def _open_file(file: IO[bytes], name: str, live: bool, stop: threading.Event) ->
     file.seek(0)
     if not head:
         raise InputError(f"{name} is empty (0 bytes). Name another source.")
-    if head.startswith((JPEG, PNG)):
+    if head.startswith(_PICTURES):
         return Source(_split_file(file))
     _need_pyav()
     from runtime.watching.video import open_video
@@ -98,7 +100,7 @@ def _read_pipe(file: IO[bytes], name: str, live: bool, stop: threading.Event) ->
     pipe = Pipe(file, stop)
     if not (head := pipe.peek(len(PNG))):
         raise InputError(f"{name} ended before its first frame. Check the program that writes to it.")
-    if head.startswith((JPEG, PNG)):
+    if head.startswith(_PICTURES):
         yield from split(pipe.read)
     else:
         _need_pyav()

@@ -1,11 +1,11 @@
 """Every frame of a video file, or of a container in a pipe."""
 
-import contextlib
 import functools
 import itertools
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import av
 from av.container import InputContainer
@@ -21,6 +21,7 @@ from runtime.watching.pipe import Pipe
 BOUND = {"max_pixels": str(MAX_PIXELS)}
 
 _MAX_PACKETS = 600  # Twenty seconds of a camera. Key frames come far more often.
+_MAX_HELD = 17  # H.264 and H.265 may hold 16 frames back, to put them in order.
 _CHECKED_FORMATS = ("mov", "matroska", "gif")
 _PIPED_MP4 = "An MP4 whose index is at its end cannot be piped: give its path"
 
@@ -75,17 +76,21 @@ def keep_up(container: InputContainer, numbers: Iterator[int], stop: threading.E
             for _, packet in itertools.dropwhile(lambda p: not p[1].is_keyframe and p[0] < _MAX_PACKETS, counted):
                 yield next(numbers), _copy(packet)
 
-    def decode(number: int, packet: "av.Packet[Any] | None") -> Iterator[Frame]:
-        with contextlib.suppress(av.FFmpegError):  # A lost packet spoils a few frames, and more are coming.
+    def decode(packet: "av.Packet[Any] | None") -> Iterator[Frame]:
+        try:
             for frame in decoder.decode(packet):
+                number = held.popleft() if held else next(numbers)
                 if not frame.is_corrupt:
                     yield Frame(number, decoder.picture(frame))
-                    number += 1
+        except av.FFmpegError:  # A lost packet spoils a few frames, and more are coming.
+            if held:
+                held.pop()
 
-    number = -1
+    held: deque[int] = deque(maxlen=_MAX_HELD)
     for number, packet in Handover(packets(), stop, _MAX_PACKETS, lambda item: item[1].is_keyframe):
-        yield from decode(number, packet)
-    yield from decode(number + 1, None)
+        held.append(number)
+        yield from decode(packet)
+    yield from decode(None)
 
 
 class _Decoder:
@@ -116,7 +121,7 @@ def _as_shown(frame: av.VideoFrame, stretch: float, turn: Image.Transpose | None
 def _copy(packet: "av.Packet[Any]") -> "av.Packet[Any]":
     """A V4L2 packet, and a raw frame made of it, is the driver's own buffer: it is unmapped when the device closes."""
     copy: av.Packet[Any] = av.Packet(packet.size)
-    copy.update(packet)  # type: ignore[arg-type]  # It takes any buffer.
+    copy.update(cast(Any, packet))  # It takes any buffer.
     copy.pts, copy.dts, copy.is_keyframe = packet.pts, packet.dts, packet.is_keyframe
     return copy
 

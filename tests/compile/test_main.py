@@ -30,7 +30,6 @@ WITH_A_COMPILER = """
 import signal, subprocess, sys
 from pathlib import Path
 from compile.children import Children
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
 compiler = [sys.executable, "-c", "import signal; open('started', 'w'); signal.pause()"]
 Children(Path("log")).alone(subprocess.call, compiler)
 """
@@ -79,7 +78,7 @@ def test_help_lists_every_preset_and_key_with_its_true_default(capsys):
     assert listed.keys() == {"model", *keys(Settings)} - {"command", "model.geometry"}
     assert all(name in text for name in [*presets("model"), *presets("workload")])
     assert listed.pop("workload") == read_settings([]).workload
-    owners = dict(re.findall(r"^  (shapes\.\w+)=\S* +(\w+):", text, re.MULTILINE))
+    owners = dict(re.findall(r"^  ([\w.]+)=\S* +(score|chat):", text, re.MULTILINE))
     for workload in presets("workload"):
         given = [f"{key}={value}" for key, value in listed.items() if value and owners.get(key, workload) == workload]
         typed, defaults = (read_settings([f"workload={workload}", *arguments]) for arguments in (given, []))

@@ -39,11 +39,7 @@ def start(qwen_package):
     @contextlib.contextmanager
     def start(*arguments, lacking=()):
         absent = dict.fromkeys(("rich", "transformers", "hydra", "compile", *lacking))
-        code = (
-            f"import runpy, signal, sys; sys.modules.update({absent}); "
-            "signal.signal(signal.SIGINT, signal.default_int_handler); "  # A background job inherits it ignored.
-            "runpy.run_module('runtime.watch', run_name='__main__')"
-        )
+        code = f"import runpy, sys; sys.modules.update({absent}); runpy.run_module('runtime.watch', None, '__main__')"
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with subprocess.Popen([sys.executable, "-c", code, qwen_package, *arguments], bufsize=0, **pipes) as process:
             try:
@@ -55,7 +51,8 @@ def start(qwen_package):
 
 
 def like(answer):
-    return {name: pytest.approx(value, rel=1e-4) for name, value in dataclasses.asdict(answer).items()}
+    fields = dataclasses.asdict(answer)
+    return fields | {name: pytest.approx(fields[name], rel=1e-4) for name in ("probabilities", "mass")}
 
 
 def test_a_folder_gets_the_engines_answers_and_a_damaged_file_spares_the_rest(run, tmp_path, qwen_engine):
@@ -151,4 +148,5 @@ def test_it_ends_quietly_while_it_waits_for_a_frame(start, flag, status):
         assert json.loads(process.stdout.readline())["frame"] == 0
         process.send_signal(signal.SIGINT) if status else process.stdout.close()
         assert process.wait(60) == status
-        assert {line.split()[0] for line in process.stderr.read().splitlines()} <= {b"Watching", b"Answered"}
+        said = {line.split()[0] for line in process.stderr.read().splitlines()}
+        assert said <= {b"Watching", b"Frame", b"Answered"}

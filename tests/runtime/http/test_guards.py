@@ -99,7 +99,9 @@ def test_a_client_that_never_ends_its_headers_is_dropped(raw, monkeypatch, data)
 
 
 def test_endless_headers_are_refused(raw):
-    assert reply_to(raw, b"GET /health HTTP/1.1\r\nA: " + b"a" * connections.MAX_HEADER_BYTES).startswith(b"HTTP/1.1 400")
+    assert reply_to(raw, b"GET /health HTTP/1.1\r\nA: " + b"a" * connections.MAX_HEADER_BYTES).startswith(
+        b"HTTP/1.1 400"
+    )
 
 
 def test_with_a_key_only_health_and_the_page_are_open(responder):

@@ -1,4 +1,5 @@
 import inspect
+import itertools
 import re
 import subprocess
 import sys
@@ -187,7 +188,8 @@ def test_one_picture_at_a_time_is_held_at_full_size_and_only_while_it_has_room(c
     messages = [{"role": "user", "content": [image(800, 600), video(clip(moving(2))), image(600, 400)]}]
     parsed = parse_messages(messages, reserve=lambda pixels: calls.append((pixels, [p() for p in pictures if p()])))
     chat_prompter().build([parsed])
-    assert [pixels for pixels, _ in calls if pixels] == [3 * 96 * 64, 800 * 600, 3 * 96 * 64, 600 * 400]
+    held = [pixels for pixels, _ in itertools.groupby(pixels for pixels, _ in calls) if pixels]
+    assert held == [3 * 96 * 64, 800 * 600, 3 * 96 * 64, 600 * 400]
     assert not any(alive for _, alive in calls) and not calls[-1][0]
 
 

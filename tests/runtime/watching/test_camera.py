@@ -1,4 +1,5 @@
 import errno
+import io
 import itertools
 import os
 import threading
@@ -95,7 +96,7 @@ def test_a_decoder_that_falls_behind_skips_to_the_newest_key_frame(tmp_path, sto
 
 
 def test_a_device_is_opened_at_its_size_and_again_after_it_is_unplugged(source, device, said, monkeypatch):
-    """FFmpeg's test pattern stands in for the driver, with the raw frames that a webcam gives."""
+    """A raw frame, such as a webcam gives, stands in for the driver."""
     monkeypatch.setattr(camera, "FIRST_WAIT", 0.01)
     real, calls = av.open, []
 
@@ -103,7 +104,7 @@ def test_a_device_is_opened_at_its_size_and_again_after_it_is_unplugged(source, 
         calls.append((path, kind))
         if len(calls) == 2:
             raise av.error.FileNotFoundError(errno.ENOENT, "No such file or directory")
-        return real(f"testsrc=size={options['video_size']}:duration=0.04,format=yuyv422", mode, "lavfi")
+        return real(io.BytesIO(bytes(160 * 120 * 2)), mode, "rawvideo", options | {"pixel_format": "yuyv422"})
 
     monkeypatch.setattr(av, "open", open_device)
     frames = list(itertools.islice(source(device, size="160x120").frames, 2))
