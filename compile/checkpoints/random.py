@@ -14,6 +14,7 @@ from torch import Tensor
 
 from compile.checkpoints.description import plain, read_config
 from compile.checkpoints.tensors import INDEX, write_shards
+from compile.formats.noise import normal
 from compile.formats.packing import FORMATS, recognise
 from compile.models import family_of
 
@@ -79,7 +80,7 @@ def write_weights(folder: Path, seed: int = 0) -> None:
                 parts = FORMATS[own.source].stand_in(parameter.shape, own, deviation, generator)
                 yield from ((name.removesuffix("weight") + part, tensor) for part, tensor in parts.items())
             elif name != "lm_head.weight" or not config.tie_word_embeddings:
-                yield name, torch.empty(parameter.shape).normal_(mean, deviation, generator=generator).bfloat16()
+                yield name, normal(parameter.shape, mean, deviation, generator, torch.bfloat16)
 
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": write_shards(draw(), folder)}))
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from compile.checkpoints.tensors import Tensors
+from compile.formats.noise import normal
 from compile.formats.packed import Codes, Packed, stored
 from compile.formats.scheme import Scheme
 from compile.models.operators import Operators
@@ -62,7 +63,7 @@ def dequantize(tensors: Tensors, stem: str, scheme: Scheme, device: str) -> Tens
 
 def stand_in(shape: torch.Size, scheme: Scheme, deviation: float, generator: torch.Generator) -> dict[str, Tensor]:
     """The tensors of a matrix of random codes, whose weights have this deviation."""
-    codes = torch.empty(shape).normal_(0, 64, generator=generator).clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
+    codes = normal(shape, 0, 64, generator, torch.float8_e4m3fn)
     return {"weight": codes, "weight_scale_inv": torch.full([size // BLOCK for size in shape], deviation / 64)}
 
 

@@ -17,8 +17,8 @@ from compile.backends.kernels.fragments import products
 from compile.backends.kernels.stored import FP8, INT4, KINDS, PLAIN, decode, read_scale
 
 MAX_ROWS = 16
-# The most inputs for a warp of `eight_rows`. Its loop is unrolled whole, and a longer one is slow to compile.
-_UNROLLED = 768
+# The most inputs for a warp of `eight_rows`, and of `one_row`. Their loops unroll, and longer ones compile slowly.
+_UNROLLED, _UNROLLED_ALONE = 768, 2560
 
 
 @triton.jit
@@ -228,7 +228,8 @@ def tilings(rows: int, inputs: int, kind: str, group: int, dtype: torch.dtype) -
             [(2, 4), (2, 8), (4, 2), (4, 4)] if kind == "plain" else [(8, 1), (8, 2), (4, 1), (2, 4), (4, 2), (4, 4)]
         )
         span = 8 if kind in ("plain", "int4") else 16
-        return direct + [[1, outputs, 32 * span * warps, 1, warps, 1] for outputs, warps in shapes]
+        quick = [shape for shape in shapes[:-1] if inputs <= shape[1] * _UNROLLED_ALONE] + shapes[-1:]
+        return direct[-2:] + [[1, outputs, 32 * span * warps, 1, warps, 1] for outputs, warps in quick]
     most = 128 if kind == "plain" else min(64, group // (2 if kind == "int4" else 1))
     safe = [MAX_ROWS, 16, min(most, 32 if dtype == torch.float32 else 64), 4, 4, 3]
     if dtype == torch.float32:
