@@ -224,9 +224,8 @@ def tilings(rows: int, inputs: int, kind: str, group: int, dtype: torch.dtype) -
     counts = [lanes for lanes in (2, 4, 8, 16) if inputs <= lanes * _UNROLLED and dtype == torch.float16]
     direct = [[8, 16, 0, lanes, lanes, 1] for lanes in counts]
     if rows == 1:
-        shapes = (
-            [(2, 4), (2, 8), (4, 2), (4, 4)] if kind == "plain" else [(8, 1), (8, 2), (4, 1), (2, 4), (4, 2), (4, 4)]
-        )
+        packed = [(8, 1), (8, 2), (8, 4), (4, 1), (2, 4), (4, 2), (4, 4)]
+        shapes = [(2, 4), (2, 8), (4, 2), (4, 4)] if kind == "plain" else packed
         span = 8 if kind in ("plain", "int4") else 16
         quick = [shape for shape in shapes[:-1] if inputs <= shape[1] * _UNROLLED_ALONE] + shapes[-1:]
         return direct[-2:] + [[1, outputs, 32 * span * warps, 1, warps, 1] for outputs, warps in quick]
