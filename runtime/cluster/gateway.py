@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import hashlib
-import hmac
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -19,7 +17,8 @@ from starlette.types import Message, Receive, Scope, Send
 from runtime.cluster.metrics import merged
 from runtime.http.admission import Admission
 from runtime.http.body import BodyReader, answer_unread, stated_size
-from runtime.http.failures import Refusal, error_response
+from runtime.http.failures import Refusal, error_response, shutting_down, unavailable
+from runtime.http.key import check_key
 from runtime.http.log import log_request
 from runtime.http.settings import Settings
 
@@ -40,13 +39,13 @@ class Gateway:
         self._replicas, self._streaming = replicas, replicas.options(stream=True)
         self._admission = Admission(dataclasses.replace(settings, max_queue=settings.max_queue * count), count)
         self._bodies = BodyReader()
-        self._key = settings.api_key and hashlib.sha256(settings.api_key.encode()).digest()
+        self._key = settings.api_key
         self._failures: Counter[str] = Counter()
         self._accepted: set[asyncio.Future[None]] = set()
         self._draining = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] != "http":  # uvicorn takes this to mean that there is nothing to start or stop.
             return
         exchange = _Exchange(Request(scope, receive), send)
         work = asyncio.create_task(self._answer(exchange))
@@ -70,24 +69,24 @@ class Gateway:
             exchange.close()
             self._accepted.discard(exchange.stop)
 
-    async def drain(self, give_up: Callable[[], bool]) -> None:
-        """Refuses new work, and waits for the rest until `give_up()`."""
+    async def drain(self, give_up: Callable[[], bool]) -> bool:
         self._draining = True
         while self._accepted and not give_up():  # noqa: ASYNC110 (a signal handler can set no event)
             await asyncio.sleep(0.02)
         for stop in self._accepted:
-            _end(stop, _shutting_down())
+            _end(stop, shutting_down())
+        return not self._accepted
 
     async def _answer(self, exchange: "_Exchange") -> None:
         request = exchange.request
         scrape = (request.method, request.scope["path"].removeprefix(request.scope.get("root_path", ""))) == _SCRAPE
         if scrape or request.method == "POST":
-            self._check_key(request)
+            check_key(request, self._key)  # The replicas do too, but a stranger's body must take no place here.
         if scrape:
             await merged(await self._reports(), self._failures)(request.scope, request.receive, exchange.send)
             return
         if self._draining:
-            raise _shutting_down()
+            raise shutting_down()
         with contextlib.ExitStack() as call:
             if request.method == "POST":
                 batches = await self._queue(exchange, call)
@@ -137,15 +136,6 @@ class Gateway:
         except (TimeoutError, RayServeException):
             return []
         return [report for report in reports if not isinstance(report, BaseException)]
-
-    def _check_key(self, request: Request) -> None:
-        """The replicas check it too, but a stranger's body must take no place here."""
-        if self._key:
-            scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            same = hmac.compare_digest(hashlib.sha256(key.strip().encode()).digest(), self._key)
-            if not same or scheme.lower() != "bearer":
-                message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY."
-                raise Refusal(401, "api_key", message, {"www-authenticate": "Bearer"})
 
 
 class _Exchange:
@@ -206,17 +196,9 @@ def _explained(error: Exception) -> Exception:
     if isinstance(error, RayServeException):
         return _no_replica()
     if isinstance(error, RayError) and not isinstance(error, RayTaskError):
-        return _unavailable("replica_lost", "The replica that held this request was lost. Send it again.")
+        return unavailable("replica_lost", "The replica that held this request was lost. Send it again.")
     return error
 
 
 def _no_replica() -> Refusal:
-    return _unavailable("no_replica", "No replica can answer. The server's log has the cause.")
-
-
-def _shutting_down() -> Refusal:
-    return _unavailable("draining", "The server is shutting down. Send the request again.")
-
-
-def _unavailable(reason: str, message: str) -> Refusal:
-    return Refusal(503, reason, message, {"retry-after": "1"})
+    return unavailable("no_replica", "No replica can answer. The server's log has the cause.")

@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import socket
-import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -14,10 +12,10 @@ from starlette.types import Message, Scope
 from runtime.errors import StillframeError
 from runtime.http.app import create_app
 from runtime.http.log import logging_to_stderr
+from runtime.http.process import settle
 from runtime.http.service import Service
 from runtime.http.settings import Settings
 from runtime.responder import Responder
-from runtime.serve import _SWITCH_SECONDS
 
 HEALTH_SECONDS = 1
 
@@ -39,9 +37,7 @@ class Replica:
         self._running: set[asyncio.Task[None]] = set()  # The event loop keeps no task alive.
         self._logging = contextlib.ExitStack()
         self._logging.enter_context(logging_to_stderr())
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        gc.collect()
-        gc.freeze()
+        settle()
 
     async def check_health(self) -> None:
         if not self._responder.healthy:

@@ -27,9 +27,11 @@ _LONGEST_TEMPORARY_FOLDER = 24
 _CONNECT_SECONDS = 10
 
 
-def import_ray() -> None:
+def import_ray(private: bool) -> None:
     """Call before anything else imports Ray."""
     os.environ.update(_ENVIRONMENT)
+    if private:  # Each replica opens one port on all interfaces whatever Ray is told, and that port takes pickles.
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     try:
         import ray.serve  # noqa: F401
     except ImportError as error:
@@ -42,9 +44,6 @@ def private_ray() -> Iterator[None]:
     """A Ray that serves this process alone, and contacts nothing beyond loopback."""
     import ray
 
-    # Each replica opens one port on all interfaces whatever Ray is told, and that port takes pickles.
-    os.environ["RAY_AUTH_MODE"] = "token"
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(parent)) > _LONGEST_TEMPORARY_FOLDER:
         parent = "/tmp"

@@ -17,6 +17,7 @@ from runtime.http.chat import complete_chat
 from runtime.http.completions import complete
 from runtime.http.decisions import decide
 from runtime.http.failures import Refusal, error_response
+from runtime.http.key import check_key
 from runtime.http.log import log_request
 from runtime.http.page import page_routes
 from runtime.http.service import Handler, Service
@@ -24,9 +25,9 @@ from runtime.http.settings import Settings
 from runtime.responder import Responder
 
 
-def create_app(responder: Responder, settings: Settings | None = None) -> Starlette:
+def create_app(responder: Responder, settings: Settings) -> Starlette:
     """An ASGI application that answers from `responder`, which stays the caller's to close."""
-    service = Service(responder, settings or Settings())
+    service = Service(responder, settings)
     model: dict[str, Any] = {
         "id": responder.name,
         "object": "model",
@@ -41,7 +42,7 @@ def create_app(responder: Responder, settings: Settings | None = None) -> Starle
     def get(path: str, answer: Callable[[], Response], logged: bool = True) -> Route:
         async def serve(request: Request) -> Response:
             try:
-                service.check_key(request)
+                check_key(request, settings.api_key)
             except Refusal as refusal:
                 service.metrics.refusals[refusal.reason] += 1
                 log_request(request.scope, path, refusal.status_code, refused=refusal.reason)

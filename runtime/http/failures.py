@@ -21,6 +21,14 @@ class Refusal(HTTPException):
         self.reason = reason
 
 
+def unavailable(reason: str, message: str) -> Refusal:
+    return Refusal(503, reason, message, {"retry-after": "1"})
+
+
+def shutting_down() -> Refusal:
+    return unavailable("draining", "The server is shutting down. Send the request again.")
+
+
 def error_response(error: Exception) -> Response:
     """The status and message for `error`. Only a fault of ours leaves a traceback, and only in the log."""
     if isinstance(error, InputError):

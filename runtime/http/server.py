@@ -4,16 +4,18 @@ import asyncio
 import errno
 import logging
 import os
+import signal
 import socket
 import time
+from collections.abc import Awaitable, Callable
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from runtime.errors import StillframeError
 from runtime.http import connections
 from runtime.http.app import create_app
-from runtime.http.service import Service
 from runtime.http.settings import Settings
 from runtime.responder import Responder
 
@@ -21,6 +23,9 @@ _log = logging.getLogger(__name__)
 
 _LAST_WRITES_SECONDS = 5
 _FAILED_SECONDS = 1  # For which /health reports a failed device, before the port closes.
+
+Drain = Callable[[Callable[[], bool]], Awaitable[bool]]
+"""Refuses new work, and waits for the rest until its argument says to give up. False if any was cut short."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -52,13 +57,13 @@ def url_of(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     """To be started with `run([listener])`. It drains and returns on a signal, or when the device has failed."""
 
-    def __init__(self, responder: Responder, settings: Settings | None = None) -> None:
-        self._responder, self._settings = responder, settings or Settings()
+    def __init__(
+        self, app: ASGIApp, drain: Drain, settings: Settings, failed: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._drain, self._max_drain, self._failed = drain, settings.max_drain, failed
         self._hurried = False
         self.drained = False
         """Whether every request that was accepted ran to its end."""
-        app = create_app(responder, settings)
-        self._service: Service = app.state.service
         config = uvicorn.Config(
             app,
             http=connections.Connection,
@@ -73,21 +78,30 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
+    @classmethod
+    def of(cls, responder: Responder, settings: Settings) -> "Server":
+        app = create_app(responder, settings)
+        return cls(app, app.state.service.drain, settings, lambda: responder.failure is not None)
+
+    def announce_and_run(self, name: str, listener: socket.socket) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):  # Before the announcement, which a signal may follow at once.
+            signal.signal(number, self.handle_exit)
+        print(f"Serving {name} at {url_of(listener)}", flush=True)
+        self.run([listener])
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would raise the signal again at the end, and a supervisor would read that as a crash."""
         self._hurried, self.should_exit = self.should_exit, True
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._responder.failure is not None
+        return await super().on_tick(counter) or self._failed()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open meanwhile, so that a balancer learns why from /health, and a client from its 503."""
-        deadline = time.monotonic() + self._settings.max_drain
-        if self._responder.failure:
+        deadline = time.monotonic() + self._max_drain
+        if self._failed():
             await asyncio.sleep(_FAILED_SECONDS)
         else:
-            _log.info("Shutting down. Accepted requests have %g s to finish.", self._settings.max_drain)
-        self.drained = await self._service.drain(
-            lambda: self._hurried or time.monotonic() > deadline or self._responder.failure is not None
-        )
+            _log.info("Shutting down. Accepted requests have %g s to finish.", self._max_drain)
+        self.drained = await self._drain(lambda: self._hurried or time.monotonic() > deadline or self._failed())
         await super().shutdown(sockets)

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import hashlib
-import hmac
 import os
 import time
 from collections.abc import Callable
@@ -19,8 +17,9 @@ from runtime.http.admission import Admission, Ticket
 from runtime.http.body import BodyReader, answer_unread, stated_size
 from runtime.http.budget import PixelBudget
 from runtime.http.delivery import Delivery
-from runtime.http.failures import Refusal, error_response
+from runtime.http.failures import Refusal, error_response, shutting_down
 from runtime.http.fetching import Fetcher, read_host
+from runtime.http.key import check_key
 from runtime.http.log import log_request
 from runtime.http.metrics import Metrics
 from runtime.http.relay import Pacer, Relay
@@ -46,26 +45,17 @@ class Service:
         self.metrics = Metrics(responder.loop, self._admission, workers)
         self._workers = ThreadPoolExecutor(workers, "stillframe-request")
         self._bodies, self._pixels = BodyReader(), PixelBudget()
-        self._key = settings.api_key and hashlib.sha256(settings.api_key.encode()).digest()
+        self._key = settings.api_key
         self._hosts = frozenset(map(read_host, settings.allow_media_host))
         self._relays: set[Relay] = set()
         self._draining = False
-
-    def check_key(self, request: Request) -> None:
-        """Digests are compared, so that not even the key's length shows in the time."""
-        if self._key:
-            scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            same = hmac.compare_digest(hashlib.sha256(key.strip().encode()).digest(), self._key)
-            if not same or scheme.lower() != "bearer":
-                message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY."
-                raise Refusal(401, "api_key", message, {"www-authenticate": "Bearer"})
 
     def check_health(self) -> None:
         """Raises unless new work can be answered."""
         if not self._responder.healthy:
             raise _stopped()
         if self._draining:
-            raise _shutting_down()
+            raise shutting_down()
 
     async def drain(self, give_up: Callable[[], bool]) -> bool:
         """Refuses new work, and waits for the rest until `give_up()`. False if any had to be cut short."""
@@ -73,7 +63,7 @@ class Service:
         while self._relays and not give_up():  # noqa: ASYNC110 (a signal handler and a hung device can set no event)
             await asyncio.sleep(0.02)
         for relay in self._relays:
-            relay.fail(_shutting_down() if self._responder.healthy else _stopped())
+            relay.fail(shutting_down() if self._responder.healthy else _stopped())
         return not self._relays
 
     def close(self) -> None:
@@ -124,7 +114,7 @@ class Service:
 
     async def _prepare(self, request: Request, handler: Handler, relay: Relay) -> Response | Delivery:
         """The body, the worker and the room for pixels are all given back when the work ends."""
-        self.check_key(request)
+        check_key(request, self._key)
         self.check_health()
         relay.ticket = ticket = self._admission.admit(stated_size(request), relay.fail)
         self._relays.add(relay)
@@ -170,7 +160,3 @@ class Service:
 
 def _stopped() -> HTTPException:
     return HTTPException(503, "The engine has stopped. See the server's log for the cause, and restart it.")
-
-
-def _shutting_down() -> Refusal:
-    return Refusal(503, "draining", "The server is shutting down. Send the request again.", {"retry-after": "1"})

@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from runtime import serve
+from runtime.http.process import exposure
 from runtime.http.server import listen
 from runtime.http.settings import KEY_VARIABLE, Settings
 from tests.support.replies import until
@@ -92,7 +93,7 @@ def test_a_lost_device_fails_its_requests_and_health_and_ends_the_process(text_p
     [("127.0.0.1", None, False), ("::1", None, False), ("0.0.0.0", None, True), ("::", None, True), ("::", "a", False)],
 )
 def test_an_address_beyond_loopback_needs_a_key_or_gets_a_warning(address, key, warned):
-    assert bool(serve.exposure(address, Settings(api_key=key))) == warned
+    assert bool(exposure(address, Settings(api_key=key))) == warned
 
 
 def test_the_systemd_unit_starts_this_command_and_outwaits_its_drain():

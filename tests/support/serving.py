@@ -21,7 +21,7 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 @contextlib.contextmanager
 def serving(responder: Responder, **settings) -> Iterator[str]:
     """Yields the server's URL. The port already listens, so there is nothing to wait for."""
-    server = Server(responder, Settings(**settings))
+    server = Server.of(responder, Settings(**settings))
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -30,7 +30,7 @@ KEY = "sesame"
 PATIENCE = 240
 HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}], "temperature": 0}
 SHORT = HELLO | {"max_tokens": 8, "extra_body": {"ignore_eos": True}}
-LONG = SHORT | {"max_tokens": 900}
+LONG = SHORT | {"max_tokens": 400}
 
 
 def eventually(condition):
@@ -188,19 +188,18 @@ def test_a_killed_replica_fails_only_what_it_held_and_is_replaced(cluster, singl
     with ThreadPoolExecutor(2) as pool:
         askers = [pool.submit(ask) for _ in range(2)]
         try:
-            lost = 0
+            errors = []
             for stream in streams:
                 try:
                     assert list(stream)[-1].choices[0].finish_reason == "length"
                 except openai.APIError as error:
-                    assert "was lost" in error.message
-                    lost += 1
-            assert 1 <= lost <= held[victim]
+                    errors.append(error.message)
+            assert 1 <= len(errors) <= held[victim] and all("was lost" in message for message in errors)
             eventually(lambda: any(asker.done() for asker in askers) or replacement_serves())
         finally:
             enough.set()
         assert sum(asker.result() for asker in askers)
-    assert cluster.figures("gateway_failures_total", reason="replica_lost") == {None: lost}
+    assert cluster.figures("gateway_failures_total", reason="replica_lost") == {None: len(errors)}
     assert cluster.figures("replicas") == {None: 2}
 
 
