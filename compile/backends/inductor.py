@@ -12,9 +12,11 @@ from torch import Tensor
 
 from compile.formats.cpu_int4 import CpuInt4
 from compile.formats.packed import Packed
+from compile.hardware import choose_dtype
 from compile.models.matrix import Dense, Matrix
 from compile.models.operators import Operators
 from compile.tracing.blocks import Block
+from compile.tracing.buckets import FEW_ROWS
 
 SUFFIX = ".pt2"
 GENERATES = UNPACKS = True
@@ -22,11 +24,23 @@ GENERATES = UNPACKS = True
 
 class CpuOperators(Operators):
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if self.rows(x) > FEW_ROWS and _emulated(x):
+            wide = (
+                Dense(matrix.inputs, matrix.outputs, weight=matrix.weight.float())
+                if isinstance(matrix, Dense)
+                else matrix
+            )
+            return super().multiply(x.float(), wide).to(x.dtype)
         if self.rows(x) > 1 or isinstance(matrix, CpuInt4) or not isinstance(matrix, (Dense, Packed)):
             return super().multiply(x, matrix)
         # As a sum it becomes one loop that reads the stored weight at the memory's pace. The libraries' kernels do not.
         weight = matrix.weight.float() if isinstance(matrix, Dense) else matrix.expand(slice(0, matrix.outputs))
         return (x.float() * weight).sum(1)[None].to(x.dtype)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if _emulated(x):
+            return super().linear(x.float(), weight.float(), bias.float()).to(x.dtype)
+        return super().linear(x, weight, bias)
 
     def gelu(self, x: Tensor, approximate: str) -> Tensor:
         if approximate != "tanh":
@@ -34,6 +48,11 @@ class CpuOperators(Operators):
         # The same function, as (1 + tanh u) / 2 is sigmoid 2u. A CPU's vector exp is much faster than its tanh.
         wide = x.float()
         return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).to(x.dtype)
+
+
+def _emulated(x: Tensor) -> bool:
+    """Whether this CPU lacks products in its type. Widening both sides is then several times faster."""
+    return x.dtype not in (torch.float32, getattr(torch, choose_dtype("auto", "cpu")))
 
 
 def obstacle(device: str) -> str | None:

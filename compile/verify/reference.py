@@ -1,5 +1,6 @@
 """transformers' own model, fed our ids and pixels. accelerate streams its large weights in, a layer at a time."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +32,12 @@ class _Weights:
 
     def __getitem__(self, name: str) -> Tensor:
         return self._twin.read(f"{self._module}.{name}")
+
+
+def _linear_in_float32(module: nn.Linear, x: Tensor) -> Tensor:
+    """As BF16 hardware computes it, rounding once. A CPU without that emulates it up to a hundred times slower."""
+    bias = None if module.bias is None else module.bias.float()
+    return nn.functional.linear(x.float(), module.weight.float(), bias).to(x.dtype)
 
 
 class _RoundingCache(transformers.DynamicCache):
@@ -71,6 +78,8 @@ class Reference:
             for name, parameter in list(module.named_parameters(recurse=False)):
                 value = parameter if streamed else weights[name]
                 setattr(module, name, nn.Parameter(value.detach().to(dtype), requires_grad=False))
+            if isinstance(module, nn.Linear) and plan.device == "cpu":
+                vars(module)["forward"] = functools.partial(_linear_in_float32, module)
             if streamed:
                 add_hook_to_module(module, AlignDevicesHook(plan.device, offload=True, weights_map=weights))
 
