@@ -3,15 +3,14 @@
 import re
 import shlex
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 
-from compile.pipeline import Built, build
+from compile.pipeline import build
 from compile.progress import Progress
-from compile.publish import KERNELS, WEIGHTS, note_last_built
-from compile.settings import presets, read_settings
+from compile.publish import note_last_built
+from compile.report import report, short
+from compile.settings import CONF, presets, read_settings
 from runtime.command import command
-from runtime.memory import gigabytes
 
 
 @command
@@ -19,9 +18,9 @@ def main(arguments: Sequence[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(usage())
         return
-    built = build(read_settings(arguments), Progress())
+    built = build(read_settings(arguments), Progress(), reuse=True)
     note_last_built(built.folder)
-    print(report(built))
+    print(f"{report(built)}\n\nServe it:\n  python -m runtime.serve {shlex.quote(str(short(built.folder)))}")
 
 
 def usage() -> str:
@@ -33,7 +32,7 @@ def usage() -> str:
     ]
     for file in ("config.yaml", "workload/score.yaml", "workload/chat.yaml"):
         section, owner = "", f"{Path(file).stem}: " if "/" in file else ""
-        for line in files("conf").joinpath(file).read_text().splitlines():
+        for line in (CONF / file).read_text().splitlines():
             if match := re.fullmatch(r"(\w+):", line):
                 section = f"{match[1]}."
             elif match := re.fullmatch(r"( *)(\w+): (.*) # (.*)", line):
@@ -41,46 +40,6 @@ def usage() -> str:
                 keys.append((f"{section if match[1] else ''}{match[2]}={default}", owner + match[4]))
     table = "\n".join(f"  {key:<27}{meaning}" for key, meaning in keys)
     return f"usage: python -m compile [key=value ...]\n\n{__doc__}\n\nkeys, with their defaults:\n{table}"
-
-
-def report(built: Built) -> str:
-    manifest, verdict = built.manifest, built.verdict
-    folder = built.folder.relative_to(Path.cwd()) if built.folder.is_relative_to(Path.cwd()) else built.folder
-
-    def size(part: str) -> str:
-        return gigabytes(sum(file.size for name, file in manifest.files.items() if name.startswith(part)))
-
-    picture, limits = manifest.model.layout.max_tokens, manifest.limits
-    if limits.context:
-        takes = f"{limits.context} tokens in a conversation" + f", and up to {picture} for each picture" * bool(picture)
-    else:
-        takes = f"{picture} tokens of picture, and {limits.text_tokens} of text"
-    lines = [
-        f"\nBuilt {folder}: {manifest.model.title} in {manifest.dtype}, for {built.hardware}",
-        f"  size      {size('')}: weights {size(WEIGHTS)}, {len(manifest.kernels)} kernels {size(KERNELS)}",
-        f"  takes     {takes}",
-    ]
-    for stage, backend in built.backends.items():
-        lines += [f"  {stage:<10}{backend}", *(f"{'':12}{reason}" for reason in built.reasons[stage])]
-    if manifest.packed:
-        rounds = f"; their kernels may round activations to {manifest.activations}" * bool(manifest.activations)
-        lines.append(f"  packed    {' and '.join(manifest.packed)} weights{rounds}")
-    if manifest.cache:
-        lines.append(f"  cache     keys and values are rounded to {manifest.cache}")
-    if cost := verdict.cost:
-        lines.append(
-            f"  cost      KL divergence {cost.kl_divergence:.2g} from the original, and the same likeliest token at "
-            f"{cost.top1_agreement:.1%} of {cost.tokens} positions"
-        )
-    lines.append(f"  verified  passed: {verdict.summary}")
-    if verdict.frames:
-        lines.append(
-            f"  frames    {len(verdict.changed)} of {verdict.frames} answers differ from transformers' in FP32"
-        )
-        lines += [f"{'':12}{change}" for change in verdict.changed]
-    if verdict.frames < built.frames:
-        lines.append(f"{'':12}those are spread over {built.frames} frames: max_frames={built.frames} checks them all")
-    return "\n".join([*lines, f"\nServe it:\n  python -m runtime.serve {shlex.quote(str(folder))}"])
 
 
 if __name__ == "__main__":

@@ -8,19 +8,32 @@ from pathlib import Path
 
 import torch
 
+from compile.settings import Settings
 from runtime.board.system import is_jetson
 from runtime.errors import StillframeError
 from runtime.memory import available_bytes, gigabytes
+from runtime.package.manifest import Site
 
 # A process that lowers a block, with its compilers, at its peak. One that serves takes under half.
 PROCESS_BYTES = 2_000_000_000
 SERVING_BYTES = 900_000_000
 
 
-def choose_device(wanted: str) -> str:
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise StillframeError("device=cuda, but torch sees no GPU. Use device=cpu, or run python -m runtime.doctor.")
-    return wanted if wanted != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+def choose_site(settings: Settings, stage: str) -> Site:
+    wanted, gpus = settings.devices[stage], torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device, _, ordinal = (wanted if wanted != "auto" else "cuda" if gpus else "cpu").partition(":")
+    if device == "cuda" and int(ordinal or 0) >= gpus:
+        key, seen = settings.key(stage, "device"), f"only {gpus}, numbered from 0" if gpus else "no GPU"
+        remedy = f"Use {key}={'cuda' if gpus else 'cpu'}, or run python -m runtime.doctor."
+        raise StillframeError(f"{key}={wanted}, but torch sees {seen}. {remedy}")
+    return Site(device, int(ordinal or 0), choose_dtype(settings.dtype, device))
+
+
+def enter(site: Site) -> str:
+    """Makes its GPU the one that `cuda` means on this thread, and returns the device's kind."""
+    if site.device == "cuda":
+        torch.cuda.set_device(site.ordinal)
+    return site.device
 
 
 def choose_dtype(wanted: str, device: str) -> str:

@@ -33,7 +33,7 @@ def pack(plan: Plan) -> Plan:
         random.write_weights(plan.checkpoint)
     tensors = Tensors(plan.checkpoint)
     plan = _corrected(plan, tensors)
-    model = packed_model(plan)
+    model = packed_model(plan.blueprint)
     check_disk(plan.package, sum(parameter.nbytes for parameter in model.parameters()))
     (plan.package / WEIGHTS).mkdir()
     write_shards(_checked(model, _weights(model, plan.packing, tensors)), plan.package / WEIGHTS)
@@ -46,16 +46,16 @@ def pack(plan: Plan) -> Plan:
 
 
 def _corrected(plan: Plan, tensors: Tensors) -> Plan:
-    config, model = plan.config, build_model(plan.config, plan.processor, plan.dtype)
+    config, model = plan.config, build_model(plan.config, plan.processor, plan.dtype, plan.sites["vision"].dtype)
     if model.text.head is None and _has_own_head(model, tensors):
         # A fine-tune that trained its head apart often keeps the base model's config.
         config = config | {"tie_word_embeddings": False}
-        model = build_model(config, plan.processor, plan.dtype)
+        model = build_model(config, plan.processor, plan.dtype, plan.sites["vision"].dtype)
     _check_biases(model, tensors)
     packing = choose_packing(model, config, plan.settings, plan.device, tensors)
     if (config, packing) == (plan.config, plan.packing):
         return plan
-    programs, stages = outline(plan.settings, apply_packing(model, packing), plan.buckets, plan.device)
+    programs, stages = outline(plan.settings, apply_packing(model, packing), plan.buckets, plan.sites)
     return replace(plan, config=config, packing=packing, programs=programs, stages=stages)
 
 

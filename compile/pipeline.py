@@ -7,6 +7,7 @@ from pathlib import Path
 
 from compile import steps
 from compile.assemble import Assembler
+from compile.cache.kernels import KernelCache
 from compile.checkpoints.source import fetch_description, fetch_weights
 from compile.children import Children, StepError
 from compile.frames import list_frames, spread
@@ -17,7 +18,7 @@ from compile.selection import Selection
 from compile.settings import Settings
 from compile.verify.verdict import Divergence, Expectation, Verdict
 from runtime.errors import PackageError, StillframeError
-from runtime.package.manifest import Kernel, Manifest
+from runtime.package.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Built:
     """How many the user's folder holds. The verdict may cover fewer."""
 
 
-def build(settings: Settings, progress: Progress) -> Built:
+def build(settings: Settings, progress: Progress, reuse: bool = False) -> Built:
+    """With `reuse`, kernels come from the cache where it has them, and new ones go there."""
     output = Path(settings.output).expanduser().resolve()
     check_output(output)
     found = list_frames(settings.frames) if settings.frames else []
@@ -47,31 +49,34 @@ def build(settings: Settings, progress: Progress) -> Built:
             progress.note(f"{plan.model.title} in {plan.dtype}, for {plan.hardware}")
             if frames:
                 with progress.step(f"Reading {len(frames)} of {len(found)} frames, for transformers to answer in FP32"):
-                    Assembler(plan).write({}, {})
+                    Assembler(plan).write({})
                     children.run(pool, steps.rehearse, plan, frames)
             if not settings.random:
                 fetch_weights(settings.model.source, plan.download)
             with progress.step("Packing the weights"):
                 plan = children.run(pool, steps.pack, plan)
                 assembler = Assembler(plan)
-                assembler.write({}, {})
+                assembler.write({})
             with progress.step("Running transformers, as the reference"):
                 expected = children.run(pool, steps.expect, plan, frames)
 
-        selection = Selection(plan, children, progress)
+        cache = KernelCache(plan) if reuse else None
+        selection = Selection(plan, children, progress, cache.fetch() if cache else {})
+        if selection.reused:
+            progress.note(f"Reusing an earlier build's kernels for {' and '.join(selection.reused)}")
         verdict = None
         while verdict is None:
-            kernels = selection.kernels()
-            assembler.write(kernels, selection.bindings)
+            choices = selection.choices()
+            assembler.write(choices)
             with progress.step("Verifying"):
-                verdict = _verify(selection, kernels, expected)
+                verdict = _verify(selection, expected)
 
-        backends = {stage: selection.backend(stage) for stage in plan.stages}
-        reasons = {stage: selection.reasons(stage) for stage in plan.stages}
-        remarks = {name: text for name, kernel in kernels.items() if (text := selection.remarks[kernel.backend, name])}
-        notes = {"hardware": plan.hardware, "reasons": reasons, "remarks": remarks}
-        manifest = assembler.finish(kernels, selection.bindings, verdict, notes)
+        if cache:
+            cache.keep({stage: choice for stage, choice in choices.items() if stage not in selection.reused})
+        manifest = assembler.finish(choices, verdict)
         publish(plan.package, output)
+    backends = {stage: choice.backend for stage, choice in choices.items()}
+    reasons = {stage: choice.reasons for stage, choice in choices.items()}
     if not any(str(children.log) in reason for listed in reasons.values() for reason in listed):
         children.log.unlink(missing_ok=True)
     return Built(output, manifest, plan.hardware, backends, reasons, verdict, len(found))
@@ -89,7 +94,7 @@ def _fresh(log: Path) -> Iterator[None]:
         raise
 
 
-def _verify(selection: Selection, kernels: dict[str, Kernel], expected: Expectation) -> Verdict | None:
+def _verify(selection: Selection, expected: Expectation) -> Verdict | None:
     """A verdict that passes. Otherwise rejects the backend at fault, which ends the build if it was the last."""
     plan, children = selection.plan, selection.children
     try:
@@ -109,9 +114,10 @@ def _verify(selection: Selection, kernels: dict[str, Kernel], expected: Expectat
         raise StillframeError(f"The model overflows {plan.dtype} in {found.place}, so nothing was published. {remedy}")
     if found:
         why = f"verification failed ({symptom}). The first block to diverge is {found.place}: {found.cause}"
-        selection.reject(plan.stage_of(found.block), kernels[found.block].backend, why)
+        stage = plan.stage_of(found.block)
+        selection.reject(stage, selection.backend(stage), why)
         return None
-    # No one block is to blame, so the stage with the most backends left moves on.
-    stage = max(plan.stages, key=lambda name: len(selection.left(name)))
+    # No one block is to blame, so a stage that was reused moves on, or else the one with the most backends left.
+    stage = max(plan.stages, key=lambda name: (name in selection.reused, len(selection.left(name))))
     selection.reject(stage, selection.backend(stage), f"verification failed ({symptom}), and {doubt}")
     return None

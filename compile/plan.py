@@ -8,7 +8,7 @@ from msgspec import Struct
 from compile.formats.scheme import Packing, Scheme
 from compile.settings import Settings
 from compile.tracing.buckets import Buckets
-from runtime.package.manifest import Model, Program
+from runtime.package.manifest import Model, Program, Site
 
 
 class Stage(Struct, frozen=True):
@@ -19,6 +19,32 @@ class Stage(Struct, frozen=True):
     """Those to try, best first."""
     skipped: dict[str, str]
     """The others that `auto` would have tried, and why each cannot be used."""
+    definition: str = ""
+    """A hash of all that its kernels follow from."""
+
+
+class Choice(Struct, frozen=True):
+    """A stage's backend, and the kernels that it made."""
+
+    backend: str
+    files: dict[str, str]
+    remarks: dict[str, str]
+    """These two go by block."""
+    binding: dict[str, str]
+    reasons: list[str]
+    """Why the stage has this backend and no other."""
+
+
+class Blueprint(Struct, frozen=True):
+    """All that a package's blocks are recorded from. A package keeps it, so that it can be inspected."""
+
+    config: dict[str, Any]
+    processor: dict[str, Any]
+    dtype: str
+    vision_dtype: str
+    packing: Packing
+    buckets: Buckets
+    fixed_text: bool
 
 
 class Plan(Struct, frozen=True):
@@ -29,9 +55,9 @@ class Plan(Struct, frozen=True):
     config: dict[str, Any]
     processor: dict[str, Any]
     model: Model
-    device: str
+    sites: dict[str, Site]
+    """By stage."""
     hardware: str
-    dtype: str
     buckets: Buckets
     programs: tuple[Program, ...]
     stages: dict[str, Stage]
@@ -41,9 +67,23 @@ class Plan(Struct, frozen=True):
     packing: Packing = {}
 
     @property
+    def device(self) -> str:
+        """This and `dtype` are the language stage's."""
+        return self.sites["language"].device
+
+    @property
+    def dtype(self) -> str:
+        return self.sites["language"].dtype
+
+    @property
+    def blueprint(self) -> Blueprint:
+        fixed, vision = fixes_text(self.stages["language"].backends), self.sites["vision"].dtype
+        return Blueprint(self.config, self.processor, self.dtype, vision, self.packing, self.buckets, fixed)
+
+    @property
     def wider_dtype(self) -> str | None:
         """The next type to try when this one's range or precision falls short."""
-        return {"float16": "bfloat16", "bfloat16": "float32"}.get(self.dtype)
+        return {"float16": "bfloat16", "bfloat16": "float32"}.get(min(site.dtype for site in self.sites.values()))
 
     @property
     def schemes(self) -> set[Scheme]:
@@ -61,7 +101,15 @@ class Plan(Struct, frozen=True):
 
     @property
     def narrowest(self) -> str:
-        return self.cache or self.activations or self.dtype
+        return self.cache or self.activations or min(site.dtype for site in self.sites.values())  # float32 sorts last.
 
     def stage_of(self, block: str) -> str:
         return next(name for name, stage in self.stages.items() if block in stage.blocks)
+
+    def site_of(self, block: str) -> Site:
+        return self.sites[self.stage_of(block)]
+
+
+def fixes_text(language_backends: tuple[str, ...]) -> bool:
+    """Only TensorRT's text layer is faster at a fixed size, and every kernel more costs the server memory."""
+    return "tensorrt" in language_backends

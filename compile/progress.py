@@ -9,8 +9,8 @@ from rich.console import Console
 
 
 class Progress:
-    def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+    def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
+        self._console = Console(quiet=quiet, stderr=stderr, markup=False, highlight=False, soft_wrap=True)
 
     def note(self, text: str) -> None:
         self._console.print(text)

@@ -14,8 +14,8 @@ from pathlib import Path
 from runtime.errors import PackageError, StillframeError
 from runtime.package.folder import MANIFEST, TEMPLATE, TOKENIZER, VERIFICATION, last_built_note, read_manifest
 
-KERNELS, WEIGHTS, CONFIG = "kernels", "weights", "config.yaml"
-_ENTRIES = {MANIFEST, TEMPLATE, TOKENIZER, KERNELS, WEIGHTS, CONFIG, VERIFICATION}
+KERNELS, WEIGHTS, CONFIG, BLUEPRINT = "kernels", "weights", "config.yaml", "blueprint.json"
+_ENTRIES = {MANIFEST, TEMPLATE, TOKENIZER, KERNELS, WEIGHTS, CONFIG, BLUEPRINT, VERIFICATION}
 # How a build names the files in those two folders, for when no manifest lists them.
 _PARTS = re.compile(rf"{KERNELS}/(vision|text)_[\w-]+\.[\w-]+\.\w+|{WEIGHTS}/\d{{3}}\.safetensors")
 _LITTER = {".DS_Store", "Thumbs.db"}

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 from compile import steps
 from compile.children import Children, CrashError, DiskError, StepError
-from compile.plan import Plan
+from compile.plan import Choice, Plan
 from compile.progress import Progress
 from runtime.errors import StillframeError
 from runtime.memory import gigabytes
-from runtime.package.manifest import Kernel
 
 # A backend later in the order takes more memory or fuses less, so it must be this much faster to be chosen.
 MARGIN = 1.1
@@ -21,17 +20,21 @@ class Selection:
     plan: Plan
     children: Children
     progress: Progress
-    bindings: dict[str, dict[str, str]] = field(default_factory=dict)
-    remarks: dict[tuple[str, str], str] = field(default_factory=dict)
+    reused: dict[str, Choice] = field(default_factory=dict)
+    """The stages that have an earlier build's kernels."""
+    _remarks: dict[tuple[str, str], str] = field(default_factory=dict)
     """By backend and block, for every kernel lowered so far."""
     _files: dict[tuple[str, str], str] = field(default_factory=dict)
     _seconds: dict[tuple[str, str], float] = field(default_factory=dict)
     """By stage and backend."""
+    _bindings: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
     _rejected: dict[tuple[str, str], str] = field(default_factory=dict)
     _crashed: set[str] = field(default_factory=set)
     """Backends that lower one block at a time from now on."""
 
     def backend(self, stage: str) -> str:
+        if stage in self.reused:
+            return self.reused[stage].backend
         left = self.left(stage)
         if len(left) == 1 or not self.plan.stages[stage].main:
             return left[0]
@@ -50,6 +53,9 @@ class Selection:
 
     def reject(self, stage: str, backend: str, why: str) -> None:
         """Moves the stage on to its next backend, or ends the build if it has none."""
+        if self.reused.pop(stage, None):
+            self.progress.note(f"The {stage} stage drops an earlier build's kernels: {why}")
+            return
         self._rejected.setdefault((stage, backend), why)
         if not self.left(stage):
             causes = "".join(f"\n  {reason}" for reason in self.reasons(stage))
@@ -57,9 +63,9 @@ class Selection:
             raise StillframeError(f"The {stage} stage cannot be built, so nothing was published.{causes}\n{remedy}")
         self.progress.note(f"The {stage} stage drops {backend}: {why}")
 
-    def kernels(self) -> dict[str, Kernel]:
+    def choices(self) -> dict[str, Choice]:
         """Lowers what the stages' backends still lack."""
-        stages = self.plan.stages
+        stages = {at: stage for at, stage in self.plan.stages.items() if at not in self.reused}
         while True:
             # Only a stage's main block is lowered on every backend. The rest wait for the winner.
             untimed = [(name, stage.main) for at, stage in stages.items() if stage.main and len(self.left(at)) > 1
@@ -67,19 +73,26 @@ class Selection:
             if untimed:
                 self._lower("Timing a block of each stage on each backend", untimed, timed=True)
                 continue
-            wanted = [(self.backend(at), block) for at, stage in stages.items() for block in stage.blocks]
-            missing = [kernel for kernel in wanted if kernel not in self._files or kernel[0] not in self.bindings]
+            wanted = [(at, self.backend(at), block) for at, stage in stages.items() for block in stage.blocks]
+            missing = [(name, block) for at, name, block in wanted
+                       if (name, block) not in self._files or (at, name) not in self._bindings]  # fmt: skip
             if not missing:
-                return {block: Kernel(backend, self._files[backend, block]) for backend, block in wanted}
+                return {at: self.reused.get(at) or self._choice(at) for at in self.plan.stages}
             self._lower(f"Lowering {len(missing)} blocks", missing, timed=False)
 
     def left(self, stage: str) -> list[str]:
         return [name for name in self.plan.stages[stage].backends if (stage, name) not in self._rejected]
 
+    def _choice(self, stage: str) -> Choice:
+        backend, blocks = self.backend(stage), self.plan.stages[stage].blocks
+        remarks = {block: text for block in blocks if (text := self._remarks[backend, block])}
+        files = {block: self._files[backend, block] for block in blocks}
+        return Choice(backend, files, remarks, self._bindings[stage, backend], self.reasons(stage))
+
     def _remedy(self, stage: str) -> str:
         settings, wider = self.plan.settings, self.plan.wider_dtype
         if settings.backends[stage] != "auto":
-            return f"Try {settings.backend_key(stage)}=auto."
+            return f"Try {settings.key(stage, 'backend')}=auto."
         return f"Try dtype={wider}." if wider else "Run python -m runtime.doctor, to check this machine's libraries."
 
     def _lower(self, title: str, kernels: list[tuple[str, str]], timed: bool) -> None:
@@ -97,11 +110,12 @@ class Selection:
                     futures = {self.children.submit(pool, steps.lower, self.plan, backend, b): b for b in batch}
                     for future in as_completed(futures):
                         current = futures[future]
-                        file, self.remarks[backend, current] = self.children.result(future)
+                        file, self._remarks[backend, current] = self.children.result(future)
                         self._inspect(pool, backend, current, file)
                         self._files[backend, current] = file
                         advance()
-                self.bindings[backend] = self.children.run(pool, steps.bindings, self.plan, backend)
+                for stage in set(map(self.plan.stage_of, blocks)):
+                    self._bindings[stage, backend] = self.children.run(pool, steps.bindings, self.plan, backend, stage)
                 for current in blocks if timed else ():  # Now that nothing else runs.
                     file = self._files[backend, current]
                     took = self.children.run(pool, steps.seconds, self.plan, backend, current, file)
@@ -121,5 +135,5 @@ class Selection:
             cause = f"its attention is not fused, and takes {gigabytes(scratch)} of scratch memory"
             if self.plan.settings.backends[self.plan.stage_of(block)] == "auto":
                 raise StepError(cause)
-            key = self.plan.settings.backend_key(self.plan.stage_of(block))
+            key = self.plan.settings.key(self.plan.stage_of(block), "backend")
             self.progress.note(f"{block} on {backend}: {cause}. {key}=auto would avoid it.")

@@ -6,13 +6,12 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from importlib.metadata import entry_points
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import yaml
-from hydra import compose, initialize_config_module
+from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
 from msgspec import Meta, Struct
 from omegaconf import OmegaConf
@@ -23,13 +22,14 @@ from runtime.answers.choices import Question
 from runtime.errors import StillframeError
 from runtime.inputs import pictures
 
+# By its place and not by its name, which a conf.py in the working folder would take.
+CONF = Path(__file__).absolute().parents[1] / "conf"
 GROUPS = ("model", "workload")
 # These hold a user's own text, in which Hydra's grammar would trip over `?`, `,` and `${`.
 PATH_KEYS = ("model.source", "output", "frames")
 TEXT_KEYS = (*PATH_KEYS, "prompt.question", "prompt.instruction", "prompt.choices")
 VALUES = {
     "model.weights": ("pretrained", "random"),
-    "device": ("auto", "cuda", "cpu"),
     "dtype": ("auto", "float16", "bfloat16", "float32"),
     "quantize": ("none", "int8", "int4"),
     "cache_dtype": ("auto", "fp8"),
@@ -53,6 +53,7 @@ class Model(Section, frozen=True):
 
 class Stage(Section, frozen=True):
     backend: str | None
+    device: str | None
 
 
 class Shapes(Section, frozen=True):
@@ -102,13 +103,17 @@ class Settings(Section, frozen=True):
         """What each stage asks for."""
         return {"vision": self.vision.backend or self.backend, "language": self.language.backend or self.backend}
 
-    def backend_key(self, stage: str) -> str:
-        """The key that gave the stage its backend."""
-        return f"{stage}.backend" if getattr(self, stage).backend else "backend"
+    @property
+    def devices(self) -> dict[str, str]:
+        return {"vision": self.vision.device or self.device, "language": self.language.device or self.device}
+
+    def key(self, stage: str, name: str) -> str:
+        """The key that gave the stage its `backend` or its `device`."""
+        return f"{stage}.{name}" if getattr(getattr(self, stage), name) else name
 
 
 def presets(group: str) -> list[str]:
-    names = (entry.name for entry in (files("conf") / group).iterdir())
+    names = (entry.name for entry in (CONF / group).iterdir())
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
@@ -118,7 +123,7 @@ def read_settings(arguments: Sequence[str]) -> Settings:
         if group in given and given[group] not in presets(group):
             hint = " For any other checkpoint, use model.source=." if group == "model" else ""
             raise StillframeError(f"There is no {group} {given[group]!r}. Use {', '.join(presets(group))}.{hint}")
-    with initialize_config_module("conf", version_base=None):
+    with initialize_config_dir(str(CONF), version_base=None):
         known = [*GROUPS, *_keys(_compose([f"{group}={given[group]}" for group in GROUPS if group in given]))]
         for key in given.keys() - set(known):
             for workload in presets("workload"):
@@ -138,6 +143,9 @@ def read_settings(arguments: Sequence[str]) -> Settings:
         cause, _, key = str(error).partition(" - at `$.")
         raise StillframeError(f"{key.rstrip('`') or 'A key'} has a wrong value. {cause}. See --help.") from None
     _check_backends(settings)
+    for device in (settings.device, *settings.devices.values()):
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", device):
+            raise StillframeError(f"A device cannot be {device!r}. Use auto, cpu, cuda, or one such as cuda:1.")
     if settings.shapes.cache_tokens < settings.shapes.context:
         raise StillframeError(
             "The cache must hold one full context. Raise shapes.cache_tokens, or lower shapes.context."
@@ -216,7 +224,7 @@ def _complete(fields: dict[str, Any], given: dict[str, str]) -> None:
             "A model sees 4096x4096 pixels at most. Set a budget, such as shapes.max_pixels=1920x1080."
         )
 
-    name = given.get("model", yaml.safe_load((files("conf") / "config.yaml").read_text())["defaults"][0]["model"])
+    name = given.get("model", yaml.safe_load((CONF / "config.yaml").read_text())["defaults"][0]["model"])
     if "model.source" in given:
         folder = Path(str(model["source"])).expanduser()
         model.update(geometry=None, source=str(folder.absolute()) if folder.exists() else model["source"])

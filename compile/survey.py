@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from compile import backends, hardware
 from compile.checkpoints import random
 from compile.checkpoints.description import describe, read_config
@@ -13,15 +15,16 @@ from compile.formats.packing import apply_packing, choose_packing, recognise
 from compile.formats.scheme import Packing
 from compile.models import build_model
 from compile.models.family import Family
-from compile.plan import Plan, Stage
+from compile.plan import Blueprint, Plan, Stage, fixes_text
 from compile.settings import Settings, source_name
 from compile.tracing.blocks import Block
 from compile.tracing.buckets import Buckets, choose_buckets
 from compile.tracing.programs import record_programs
+from runtime.board.system import is_jetson
 from runtime.errors import StillframeError
 from runtime.execution.executor import cache_remedy, working_bytes
 from runtime.package.folder import TEMPLATE, TOKENIZER
-from runtime.package.manifest import Layout, Model, Program
+from runtime.package.manifest import Layout, Model, Program, Site
 
 # A block belongs to the stage that its name begins with.
 _PREFIXES = {"vision": "vision_", "language": "text_"}
@@ -31,8 +34,8 @@ _LEAST_TEXT = 96
 
 def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
     """Also starts the package with its tokenizer and template. There is no `source` for a preset's random weights."""
-    device = hardware.choose_device(settings.device)
-    dtype = hardware.choose_dtype(settings.dtype, device)
+    sites = {stage: hardware.choose_site(settings, stage) for stage in _PREFIXES}
+    device = sites["language"].device
     checkpoint = source if source and not settings.random else work / "checkpoint"
     config = read_config(source) if source else settings.model.geometry or {}
     recognise(config)  # Before transformers, which would ask for the scheme's library.
@@ -41,15 +44,17 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
     shapes = settings.shapes
     found = describe(checkpoint, video=bool(shapes.context))
 
-    model = build_model(found.config, found.processor, dtype)
+    model = build_model(found.config, found.processor, sites["language"].dtype, sites["vision"].dtype)
     layout = model.layout(found.names, shapes)
+    if not layout.max_tokens:
+        sites["vision"] = sites["language"]
     _check_shapes(settings, found.config, layout)
     buckets = choose_buckets(layout, shapes, device, settings.cache_dtype == "fp8")
     packing = choose_packing(model, found.config, settings, device)
     download = _download_bytes(model, packing)
-    programs, stages = outline(settings, apply_packing(model, packing), buckets, device)
+    programs, stages = outline(settings, apply_packing(model, packing), buckets, sites)
     size = sum(parameter.nbytes for parameter in model.parameters())
-    hardware.check_memory(device, size + working_bytes(programs), cache_remedy(programs))
+    _check_memory(model, programs, sites)
     hardware.check_disk(work, size + _KERNEL_BYTES + _checkpoint_bytes(settings, checkpoint, work, download))
 
     package = work / "package"
@@ -70,25 +75,24 @@ def survey(settings: Settings, source: Path | None, work: Path) -> Plan:
             found.template_tokens,
             found.sampling if shapes.context else {},
         ),
-        device=device,
-        hardware=hardware.device_name(device),
-        dtype=dtype,
+        sites=sites,
+        hardware=_describe(sites),
         buckets=buckets,
         programs=programs,
         stages=stages,
         download=download,
-        jobs=settings.jobs or hardware.count_jobs(device),
+        jobs=settings.jobs or min(hardware.count_jobs(hardware.enter(site)) for site in sites.values()),
         packing=packing,
     )
 
 
 def outline(
-    settings: Settings, model: Family, buckets: Buckets, device: str
+    settings: Settings, model: Family, buckets: Buckets, sites: dict[str, Site]
 ) -> tuple[tuple[Program, ...], dict[str, Stage]]:
     """A model's programs, and its stages with the backends that each may use."""
     packed = any(isinstance(module, Packed) for module in model.modules())
-    usable = {stage: _usable(settings, stage, device, packed) for stage in _PREFIXES}
-    programs, blocks = record_programs(model, buckets, _fixes_text(usable["language"][0]))
+    usable = {stage: _usable(settings, stage, sites[stage].device, packed) for stage in _PREFIXES}
+    programs, blocks = record_programs(model, buckets, fixes_text(usable["language"][0]))
     stages = {
         stage: _stage(own, *usable[stage], timed=stage == "vision" or not (buckets.context or packed))
         for stage, prefix in _PREFIXES.items()
@@ -97,13 +101,33 @@ def outline(
     return tuple(programs), stages
 
 
-def packed_model(plan: Plan) -> Family:
-    return apply_packing(build_model(plan.config, plan.processor, plan.dtype), plan.packing)
+def packed_model(blueprint: Blueprint) -> Family:
+    model = build_model(blueprint.config, blueprint.processor, blueprint.dtype, blueprint.vision_dtype)
+    return apply_packing(model, blueprint.packing)
 
 
-def trace(plan: Plan) -> tuple[list[Program], dict[str, Block]]:
-    """Records the plan's programs and blocks again, in another process."""
-    return record_programs(packed_model(plan), plan.buckets, _fixes_text(plan.stages["language"].backends))
+def trace(blueprint: Blueprint) -> tuple[list[Program], dict[str, Block]]:
+    """Records the programs and blocks again, in another process."""
+    return record_programs(packed_model(blueprint), blueprint.buckets, blueprint.fixed_text)
+
+
+def _describe(sites: dict[str, Site]) -> str:
+    vision, language = (hardware.device_name(hardware.enter(sites[stage])) for stage in _PREFIXES)
+    apart = sites["vision"] != sites["language"]
+    return language + f", and vision in {sites['vision'].dtype} for {vision}" * apart
+
+
+def _check_memory(model: Family, programs: tuple[Program, ...], sites: dict[str, Site]) -> None:
+    """Stages on a Jetson's CPU and GPU share one memory, so they are counted together."""
+    shared = sites["vision"] == sites["language"] or is_jetson()
+    for stages in [list(_PREFIXES)] if shared else [[stage] for stage in _PREFIXES]:
+        prefixes = tuple(_PREFIXES[stage] for stage in stages)
+        own = [program for program in programs if program.calls[0].kernel.startswith(prefixes)]
+        weights = (
+            x for name, x in model.named_parameters() if shared or name.startswith("text.") == ("language" in stages)
+        )
+        needed = sum(x.nbytes for x in weights) + working_bytes(own)
+        hardware.check_memory(hardware.enter(sites[stages[-1]]), needed, cache_remedy(own))
 
 
 def _download_bytes(model: Family, packing: Packing) -> int:
@@ -113,11 +137,6 @@ def _download_bytes(model: Family, packing: Packing) -> int:
         if scheme and scheme.source != "rounding":
             size -= model.text.get_parameter(f"{path}.weight").numel() * (16 - scheme.bits) // 8
     return size
-
-
-def _fixes_text(language_backends: tuple[str, ...]) -> bool:
-    """Only TensorRT's text layer is faster at a fixed size, and every kernel more costs the server memory."""
-    return "tensorrt" in language_backends
 
 
 def _checkpoint_bytes(settings: Settings, checkpoint: Path, work: Path, size: int) -> int:
@@ -143,7 +162,7 @@ def _check_shapes(settings: Settings, config: dict[str, Any], layout: Layout) ->
 
 
 def _usable(settings: Settings, stage: str, device: str, packed: bool) -> tuple[tuple[str, ...], dict[str, str]]:
-    wanted, key = settings.backends[stage], settings.backend_key(stage)
+    wanted, key = settings.backends[stage], settings.key(stage, "backend")
 
     def unfit(name: str) -> str | None:
         if stage == "language" and settings.shapes.context and not backends.find(name).GENERATES:
@@ -165,4 +184,6 @@ def _stage(blocks: list[Block], usable: tuple[str, ...], skipped: dict[str, str]
     # Main blocks first: they take longest to lower.
     own = sorted(blocks, key=lambda block: not block.main)
     main = [block for block in own if block.main and len(block.uses) == 1] or own[:1]
-    return Stage(tuple(block.name for block in own), main[len(main) // 2].name if timed else "", usable, skipped)
+    definition = xxhash.xxh3_128_hexdigest("".join(block.name + block.definition() for block in own).encode())
+    timed_block = main[len(main) // 2].name if timed else ""
+    return Stage(tuple(block.name for block in own), timed_block, usable, skipped, definition)

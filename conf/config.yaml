@@ -7,9 +7,11 @@ defaults:
 backend: auto # auto, tensorrt, inductor or eager
 vision:
   backend: null # the vision stage's own backend
+  device: null # and its own device
 language:
   backend: null # the language stage's own backend
-device: auto # auto, cuda or cpu
+  device: null # and its own device
+device: auto # auto, cpu, cuda, or one GPU of several, such as cuda:1
 dtype: auto # auto, float16, bfloat16 or float32
 quantize: none # none, int8 or int4: rounds the text model's weights, or a quantized checkpoint's head
 shapes:

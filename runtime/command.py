@@ -1,4 +1,4 @@
-"""How every command ends: an expected failure becomes a message and an exit status."""
+"""How commands start each other, and how they end: an expected failure becomes a message and an exit status."""
 
 import functools
 import sys
@@ -22,3 +22,9 @@ def command(main: Main) -> Callable[..., None]:
             sys.exit(130)
 
     return run
+
+
+def module_command(module: str) -> list[str]:
+    """As `python -m`, with this process's import path: a runtime.py in the working folder would shadow ours."""
+    run = f"import runpy; runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {run}"]

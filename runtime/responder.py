@@ -79,7 +79,7 @@ class Responder:
     def failure(self) -> str | None:
         """What became of the device, if only a new process could answer now."""
         since = self.loop.busy_since
-        hung = since and self.manifest.device != "cpu" and time.monotonic() - since > MAX_STEP_SECONDS
+        hung = since and "cpu" not in self.manifest.devices and time.monotonic() - since > MAX_STEP_SECONDS
         if hung and not self.loop.failure:
             self.loop.failure = f"The device has not answered for {MAX_STEP_SECONDS} s. Start a new process."
         return self.loop.failure

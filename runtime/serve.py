@@ -6,14 +6,17 @@ import os
 import signal
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 from runtime import memory
 from runtime.command import command
+from runtime.errors import StillframeError
 from runtime.http.budget import share_one_heap
 from runtime.http.log import logging_to_stderr
 from runtime.http.process import server_parser, settle, take_port
 from runtime.http.server import Server
 from runtime.http.settings import Settings, read_flags
+from runtime.package.building import cached_or_built
 from runtime.package.folder import last_built
 from runtime.responder import Responder
 
@@ -26,16 +29,28 @@ _MAX_EXIT_SECONDS = 20
 def main(arguments: Sequence[str]) -> None:
     """Serves until a signal comes."""
     parser = server_parser("stillframe-serve", __doc__)
-    parser.add_argument("folder", nargs="?", help="the package (default: the one built last)")
-    options = parser.parse_args(arguments)
+    parser.add_argument(
+        "package",
+        nargs="*",
+        metavar="FOLDER | key=value",
+        help="a package (default: the one built last), or the compiler's keys, to build one unless it is cached",
+    )
+    options = parser.parse_intermixed_args(arguments)
     settings = read_flags(options)
 
     share_one_heap()
-    folder = last_built() if options.folder is None else options.folder
     with take_port(options, settings) as listener:
+        folder = _find(options.package)
         print(f"Loading {folder}", flush=True)
         with contextlib.closing(Responder(folder)) as responder:
             _serve(responder, settings, listener)
+
+
+def _find(words: Sequence[str]) -> Path:
+    folders = [word for word in words if "=" not in word or Path(word).is_dir()]
+    if folders and len(words) > 1:
+        raise StillframeError(f"Give one package's folder, such as {folders[0]}, or only key=value pairs to build one.")
+    return Path(folders[0]) if folders else cached_or_built(words) if words else last_built()
 
 
 def _serve(responder: Responder, settings: Settings, listener: socket.socket) -> None:

@@ -31,9 +31,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_state(tmp_path_factory):
-    """Keeps the tests' builds from becoming the user's package built last."""
+    """Keeps the tests' builds out of the user's cache, and from becoming their package built last."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("STILLFRAME_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

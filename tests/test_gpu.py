@@ -28,10 +28,12 @@ BUILDS = {
     "qwen_tensorrt": (QWEN, QWEN_OPTIONS, "512x320", "tensorrt", "tensorrt", "float16"),
     "qwen_inductor": (QWEN, QWEN_OPTIONS, "512x320", "inductor", "inductor", "float16"),
     "smolvlm_mixed": (tiny.SMOLVLM, SMOLVLM_OPTIONS, "1024x1024", "inductor", "tensorrt", "float16"),
+    "qwen_apart": (QWEN, QWEN_OPTIONS, "512x320", "eager", "tensorrt", "auto"),
     "smolvlm_eager": (tiny.SMOLVLM, SMOLVLM_OPTIONS, "1024x1024", "eager", "eager", "float32"),
 }
 # On log-probabilities. FP16 moves them by about 0.01, and a wrong position or a dropped feature by ten times the bound.
-BOUNDS = {"float16": 0.05, "float32": 0.001}
+# Under `auto`, vision on the CPU may be in BF16.
+BOUNDS = {"float16": 0.05, "auto": 0.15, "float32": 0.001}
 SIZES = [(512, 320), (300, 400), None, (1, 1), (1920, 1080), (512, 320)]
 INSTRUCTION = "You watch the front door of a house, and you answer in one word."
 
@@ -46,6 +48,7 @@ def built(request, tmp_path_factory):
     checkpoint = tiny.write_checkpoint(geometry, folder / "checkpoint")
     arguments = [f"model.source={checkpoint}", f"output={folder}/package", f"shapes.images={size}", f"dtype={dtype}"]
     arguments += [f"vision.backend={vision}", f"language.backend={language}", "shapes.text_tokens=96", "jobs=3"]
+    arguments += ["vision.device=cpu"] * request.param.endswith("apart")
     package = build(read_settings(arguments), Progress(quiet=True)).folder
     manifest = read_manifest(package)  # On a model this small, a build may find that no prefix is worth keeping.
     write_manifest(package, replace(manifest, limits=replace(manifest.limits, shortest_prefix=32)))

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu
 BUILDS = {
     "mixed": ("tensorrt", "inductor", "float16", 0.06),
     "inductor": ("eager", "inductor", "float32", 0.01),
+    "apart": ("eager", "inductor", "float16", 0.06),
     "eager": ("eager", "eager", "float32", 0.01),
 }
 CONVERSATIONS = [
@@ -37,6 +38,7 @@ def built(request, tmp_path_factory):
     checkpoint = tiny.write_checkpoint(tiny.QWEN, folder / "checkpoint")
     arguments = [f"model.source={checkpoint}", f"output={folder}/package", "shapes.images=512x320", f"dtype={dtype}"]
     arguments += [f"vision.backend={vision}", f"language.backend={language}", "jobs=3", *tiny.CHAT, "shapes.batch=20"]
+    arguments += ["vision.device=cpu"] * (request.param == "apart")
     with Engine.load(build(read_settings(arguments), Progress(quiet=True)).folder) as engine:
         yield engine, Transformers(checkpoint, size={"shortest_edge": 256 * 256, "longest_edge": 512 * 320}), bound
 

@@ -33,5 +33,8 @@ def find(name: str) -> Backend:
     if name in BUILT_IN:
         return cast(Backend, importlib.import_module(f"compile.backends.{name}"))
     for entry in entry_points(group="stillframe.lower", name=name):
-        return cast(Backend, entry.load())
+        try:
+            return cast(Backend, entry.load())
+        except ImportError as error:
+            raise StillframeError(f"The {name} backend does not load ({error}). Install it again.") from None
     raise StillframeError(f"There is no backend {name!r}. Use auto, {', '.join(BUILT_IN)}.")

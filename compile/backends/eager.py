@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from compile.models.operators import Operators
 from compile.tracing.blocks import Block
 
 SUFFIX = ".json"
@@ -19,7 +18,7 @@ def obstacle(device: str) -> str | None:
 
 
 def lower(block: Block, device: str, path: Path) -> str:
-    graph = block.export(Operators(block.rows), device).graph
+    graph = block.export(device).graph
     (outputs,) = graph.output_node().args
     needed: set[fx.Node] = set(graph.output_node().all_input_nodes)
     steps = []

@@ -132,7 +132,7 @@ def _fastest_tiling(layer: Layer) -> list[int]:
         return candidates[0]
     # Every bit pattern takes the same time, so the memory is left as it comes.
     weights = [torch.empty(layer.stored, dtype=layer.dtype if layer.kind == "plain" else torch.uint8, device="cuda")]
-    copies = min(48, 2 * torch.cuda.get_device_properties(0).L2_cache_size // weights[0].nbytes + 1)
+    copies = min(48, 2 * torch.cuda.get_device_properties("cuda").L2_cache_size // weights[0].nbytes + 1)
     weights += [torch.empty_like(weights[0]) for _ in range(copies - 1)]
     words = torch.float32 if layer.kind == "fp8" else torch.int32
     scales = torch.zeros(layer.stored[0], layer.inputs // max(layer.group, 32), dtype=words, device="cuda")

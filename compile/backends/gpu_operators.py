@@ -27,7 +27,7 @@ LIBRARY_MARGIN = 1.1
 class GpuOperators(LinearOperators):
     def __init__(self, block: Block, kernel: Kernel) -> None:
         super().__init__(block)
-        self.kernel, self._multiprocessors = kernel, torch.cuda.get_device_properties(0).multi_processor_count
+        self.kernel, self._multiprocessors = kernel, torch.cuda.get_device_properties("cuda").multi_processor_count
 
     def gelu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         # On a GPU this is cuBLASLt's epilogue, which is the tanh form.

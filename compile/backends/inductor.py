@@ -25,12 +25,9 @@ GENERATES = UNPACKS = True
 class CpuOperators(Operators):
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
         if self.rows(x) > FEW_ROWS and _emulated(x):
-            wide = (
-                Dense(matrix.inputs, matrix.outputs, weight=matrix.weight.float())
-                if isinstance(matrix, Dense)
-                else matrix
-            )
-            return super().multiply(x.float(), wide).to(x.dtype)
+            if isinstance(matrix, Dense):
+                matrix = Dense(matrix.inputs, matrix.outputs, weight=matrix.weight.float())
+            return super().multiply(x.float(), matrix).to(x.dtype)
         if self.rows(x) > 1 or isinstance(matrix, CpuInt4) or not isinstance(matrix, (Dense, Packed)):
             return super().multiply(x, matrix)
         # As a sum it becomes one loop that reads the stored weight at the memory's pace. The libraries' kernels do not.
@@ -87,6 +84,6 @@ def lower(block: Block, device: str, path: Path) -> str:
     # Two builds that compile the same block at once share its files in the cache, and one may package half of one.
     with Path(cache_dir(), f"stillframe-{block.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        aoti_compile_and_package(block.export(ops, device), package_path=str(path), inductor_configs=settings)
+        aoti_compile_and_package(block.export(device, ops), package_path=str(path), inductor_configs=settings)
     torch.compiler.reset()
     return remark

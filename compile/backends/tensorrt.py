@@ -68,7 +68,7 @@ def lower(block: Block, device: str, path: Path) -> str:
         # Options come and go between releases. Those that went became the only behaviour.
         options = {key: value for key, value in wanted.items() if key in inspect.signature(convert).parameters}
         try:
-            plan = convert(block.export(TensorRTOperators(), device), arg_inputs=inputs, **options)
+            plan = convert(block.export(device, TensorRTOperators()), arg_inputs=inputs, **options)
         except UnboundLocalError as error:
             raise (failures.cause or error) from None
         finally:

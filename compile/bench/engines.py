@@ -105,7 +105,7 @@ def describe_setting(package: Package, duration: float) -> dict[str, Any]:
         "power_mode": read_sensors().power_mode,
         "device": manifest.device,
         "dtype": manifest.dtype,
-        "backends": sorted(manifest.bindings),
+        "backends": sorted({kernel.backend for kernel in manifest.kernels.values()}),
         "weights_mib": weight_bytes(package) / MIB,
         "duration_seconds": duration,
     }

@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from compile.bench.meters import Meter, free_beside_context, gpu_gauge
 from compile.bench.trial import last_lines
 from compile.children import Children
 from runtime.board.system import is_jetson
+from runtime.command import module_command
 from runtime.errors import StillframeError
 from runtime.http.settings import KEY_VARIABLE
 from runtime.package.folder import Package
@@ -61,7 +61,7 @@ def image_part(frame: bytes) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _server(folder: Path, flags: Sequence[str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    command = [sys.executable, "-m", "runtime.serve", str(folder.absolute()), "--port", "0", *flags]
+    command = [*module_command("runtime.serve"), str(folder.absolute()), "--port", "0", *flags]
     keyless = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}  # Its clients send none.
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output, env=keyless) as server:
         try:

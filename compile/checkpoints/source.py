@@ -8,6 +8,8 @@ from runtime.memory import gigabytes
 
 _DESCRIPTION = ["*.json", "*.jinja", "merges.txt"]
 _WEIGHTS = ["*.safetensors"]
+PATTERNS = (*_DESCRIPTION, *_WEIGHTS)
+"""Of every file that a build may read."""
 
 
 def fetch_description(source: str) -> Path:

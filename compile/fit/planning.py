@@ -37,7 +37,7 @@ def plan_trial(options: Options, work: Path) -> tuple[list[Rung], Settings]:
         raise StillframeError("fit sizes a model that reads pictures, under workload=score. Choose such a one.")
     rungs = make_ladder(lambda most: model.layout(names, Shapes((camera,), most)), camera, shapes.max_pixels)
 
-    Assembler(replace(plan, settings=replace(settings, shapes=replace(shapes, text_tokens=_ANY_LENGTH)))).write({}, {})
+    Assembler(replace(plan, settings=replace(settings, shapes=replace(shapes, text_tokens=_ANY_LENGTH)))).write({})
     prompter = Prompter(Package.open(plan.package))
     if (text := _count_text(prompter, camera, options.prompt)[0]) > shapes.text_tokens:
         raise StillframeError(

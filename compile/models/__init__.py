@@ -29,7 +29,9 @@ def family_of(config: dict[str, Any]) -> type[Family]:
     return FAMILIES[config["model_type"]]
 
 
-def build_model(config: dict[str, Any], processor: dict[str, Any], dtype: str) -> Family:
+def build_model(config: dict[str, Any], processor: dict[str, Any], dtype: str, vision_dtype: str = "") -> Family:
     """The model with no weights: its parameters have only shapes and types."""
     with torch.device("meta"):
-        return family_of(config)(config, processor).to(getattr(torch, dtype)).requires_grad_(False)
+        model = family_of(config)(config, processor).to(getattr(torch, vision_dtype or dtype))
+    model.text.to(getattr(torch, dtype))
+    return model.requires_grad_(False)

@@ -60,12 +60,26 @@ class Block:
         """The shapes to tune for: most requests hold a whole frame."""
         return self.uses[len(self.uses) * 2 // 3]
 
+    def definition(self) -> str:
+        """All that its kernel follows from, beside the code. A module's tensors are only its inputs."""
+        usual = vars(nn.Module())
+        modules = [
+            (
+                path,
+                type(module),
+                {k: v for k, v in vars(module).items() if k not in usual and not isinstance(v, Tensor)},
+            )
+            for path, module in self.owner.named_modules()
+        ]
+        return repr((self.method.__qualname__, modules, self.absent, self.weights, self.uses))
+
     def function(self, ops: Operators) -> nn.Module:
         """A module with no parameters of its own, from a flat list of inputs to a tuple of outputs."""
         return _Function(self, ops)
 
-    def export(self, ops: Operators, device: str) -> torch.export.ExportedProgram:
-        varying = self.varying()
+    def export(self, device: str, ops: Operators | None = None) -> torch.export.ExportedProgram:
+        """From a flat list of inputs, with the weights last, to a tuple of outputs. One length may be symbolic."""
+        ops, varying = ops or Operators(self.rows), self.varying()
         ranges = {
             (small.shape[axis], large.shape[axis])
             for small, large, axes in zip(self.uses[0], self.uses[-1], varying, strict=True)

@@ -36,8 +36,8 @@ class _DivergedError(Exception):
 class _Watching(TorchDevice):
     """Captures nothing, and compares every call."""
 
-    def __init__(self, kind: str, blocks: Mapping[str, Block]) -> None:
-        super().__init__(kind)
+    def __init__(self, package: Package, blocks: Mapping[str, Block]) -> None:
+        super().__init__(package.manifest.device, package.manifest.ordinal)
         self._blocks = blocks
 
     def capture(self, programs: Sequence[Program], storage: Storage) -> list[Replay]:
@@ -83,7 +83,7 @@ def _wide(x: Tensor) -> Tensor:
 
 def diagnose(plan: Plan, expected: Expectation) -> Divergence | None:
     torch.backends.cuda.matmul.allow_tf32 = False
-    device = _Watching(plan.device, trace(plan)[1])
+    device = functools.partial(_Watching, blocks=trace(plan.blueprint)[1])
     package = Package.open(plan.package)
     with contextlib.closing(open_workload(Executor(package, device), Prompter(package).tokenizer.size)) as workload:
         try:

@@ -64,7 +64,7 @@ def make_probes(plan: Plan, prompter: Prompter) -> Iterator[Probe]:
     camera = first if layout.max_tokens else None
     yield from _generation(plan, ask, camera) if buckets.context else [_scoring(plan, functools.partial(ask, camera))]
 
-    for shape in [*others, *_undeclared(plan, _reached(plan, buckets.padded_vision))] if camera else ():
+    for shape in [*others, *_undeclared(plan, _reached(plan, buckets.padded_vision, "vision"))] if camera else ():
         picture, prompt = ask(shape)
         yield Probe(picture, prompt, [Request([len(prompt)])])
 
@@ -115,9 +115,9 @@ def _ask(prompter: Prompter, size: tuple[int, int] | None, length: int = 0) -> t
     return picture, prompt.extended(list(itertools.islice(filler, max(0, length - len(prompt)))))
 
 
-def _reached(plan: Plan, sizes: Sequence[int]) -> list[int]:
+def _reached(plan: Plan, sizes: Sequence[int], stage: str = "language") -> list[int]:
     """A CPU runs the same kernels at every size, and slowly."""
-    return list(sizes) if plan.device == "cuda" else sorted({*sizes[:1], *sizes[-1:]})
+    return list(sizes) if plan.sites[stage].device == "cuda" else sorted({*sizes[:1], *sizes[-1:]})
 
 
 def _undeclared(plan: Plan, buckets: Sequence[int]) -> list[tuple[int, int]]:

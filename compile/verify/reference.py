@@ -14,6 +14,7 @@ from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
 from compile.formats import fp8
+from compile.hardware import enter
 from compile.models import build_model
 from compile.models.family import VisionFamily
 from compile.plan import Plan
@@ -54,7 +55,7 @@ class Reference:
         """In BF16, it also rounds to FP8 wherever the package does. For `original`, see `Twin`."""
         # A GPU would otherwise round FP32 to ten bits in convolutions.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        self._device, self._dtype = plan.device, dtype
+        self._device, self._dtype = enter(plan.sites["language"]), dtype
         self._rounds_cache = bool(plan.cache) and dtype != torch.float32
         self._family = build_model(plan.config, plan.processor, "float32")
         with init_empty_weights(include_buffers=False):

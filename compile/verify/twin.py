@@ -21,7 +21,7 @@ class Twin:
     """
 
     def __init__(self, plan: Plan, original: bool = False) -> None:
-        self.tensors, self._plan, self._model = Tensors(plan.checkpoint), plan, packed_model(plan)
+        self.tensors, self._plan, self._model = Tensors(plan.checkpoint), plan, packed_model(plan.blueprint)
         self.schemes: dict[str, Scheme] = {}
         self._places: dict[str, tuple[str, int]] = {}
         for path, schemes in plan.packing.items():

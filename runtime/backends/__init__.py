@@ -9,8 +9,7 @@ from typing import Any, Protocol, cast
 
 from runtime.errors import StillframeError
 
-# For each backend, the extra that installs what it needs to serve.
-BUILT_IN = {"tensorrt": "tensorrt", "inductor": "torch", "eager": "torch"}
+BUILT_IN = ("tensorrt", "inductor", "eager")
 
 
 class NoGpuError(StillframeError):
@@ -50,8 +49,8 @@ def find(name: str) -> Backend:
         for entry in entry_points(group="stillframe.load", name=name):
             return cast(Backend, entry.load())
     except ImportError as error:
+        remedy = "pip install '.[tensorrt]'" if name == "tensorrt" else "python -m runtime.doctor"
         raise StillframeError(
-            f"The {name} backend is not installed ({error}). "
-            f"In Stillframe's folder, run: pip install '.[{BUILT_IN.get(name, name)}]'"
+            f"The {name} backend is not installed ({error}). In Stillframe's folder, run: {remedy}"
         ) from None
     raise StillframeError(f"The package needs the backend {name!r}. Install the distribution that provides it.")

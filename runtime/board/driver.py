@@ -41,8 +41,6 @@ class CudaError(StillframeError):
 
 @dataclass(frozen=True)
 class Gpu:
-    """The first visible GPU."""
-
     name: str
     capability: tuple[int, int]
     multiprocessors: int
@@ -52,12 +50,12 @@ class Gpu:
 
 
 class Driver:
-    """The first visible GPU's driver. `open_driver` makes one."""
+    """One GPU's driver. `open_driver` makes one."""
 
-    def __init__(self, library: ctypes.CDLL) -> None:
+    def __init__(self, library: ctypes.CDLL, ordinal: int) -> None:
         self._library = library
         self._call("cuInit", 0)
-        self._device = self._query("cuDeviceGet", c_int, 0)
+        self._device = self._query("cuDeviceGet", c_int, ordinal)
 
     def describe(self) -> Gpu:
         """The GPU's name and size."""
@@ -119,7 +117,7 @@ class Driver:
             raise CudaError(f"{name} failed with {error.value.decode() if error.value else status}")
 
 
-def open_driver() -> Driver | None:
+def open_driver(ordinal: int = 0) -> Driver | None:
     """The driver, or None on a machine that has none or shows it no GPU."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
@@ -129,4 +127,4 @@ def open_driver() -> Driver | None:
         if not hasattr(library, name):
             raise CudaError(f"the driver is too old to have {name}")
         getattr(library, name).argtypes = arguments
-    return None if library.cuInit(0) == _NO_DEVICE else Driver(library)
+    return None if library.cuInit(0) == _NO_DEVICE else Driver(library, ordinal)

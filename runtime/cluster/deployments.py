@@ -29,7 +29,6 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 def behind_proxies(folder: str, count: int | None, settings: Settings) -> serve.Application:
     """The whole application, with a gateway as its ingress."""
     package = Package.open(folder)
-    device = package.manifest.device
     # What is free says nothing here: a config is built again while its last version still runs.
     if ray.is_initialized():
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -37,7 +36,7 @@ def behind_proxies(folder: str, count: int | None, settings: Settings) -> serve.
         raise StillframeError("serve run builds the application before it sees the cluster. Add replicas=N.")
     else:
         nodes = [{"CPU": get_num_cpus(), "GPU": count}]
-    placement = place(device, count, nodes)
+    placement = place(_device(package), count, nodes)
     gateway = serve.deployment(
         serve.ingress()(_Ingress),
         name="Gateway",
@@ -58,7 +57,7 @@ def deployed(name: str, package: Package, count: int | None, settings: Settings)
         if name in serve.status().applications:  # Left by a command that was killed.
             serve.delete(name)
             time.sleep(1)  # Nodes report what is free a moment later.
-        placement = place(package.manifest.device, count, list(available_resources_per_node().values()))
+        placement = place(_device(package), count, list(available_resources_per_node().values()))
         target = serve.RunTarget(_replicas(package.folder, placement, settings), name, route_prefix=None)
         (handle,) = serve.run_many([target], wait_for_applications_running=False)
         _wait_until_running(name)
@@ -79,6 +78,10 @@ class _Ingress:
 
     def __serve_build_asgi_app__(self) -> Gateway:
         return self._gateway
+
+
+def _device(package: Package) -> str:
+    return "cuda" if "cuda" in package.manifest.devices else "cpu"
 
 
 def _replicas(folder: Path, placement: Placement, settings: Settings) -> serve.Application:

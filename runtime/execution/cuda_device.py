@@ -12,7 +12,7 @@ from runtime import memory
 from runtime.backends import PointerKernel
 from runtime.board.system import is_jetson
 from runtime.execution.arena import plan_arena
-from runtime.execution.cuda_driver import call, first_gpu
+from runtime.execution.cuda_driver import call, find_gpu
 from runtime.execution.device import Mark, Place, Replay, Storage
 from runtime.package.manifest import Call, Program
 
@@ -40,13 +40,17 @@ class _Event:
 class CudaDevice:
     """Belongs to the thread that made it."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int = 0) -> None:
         self._owned = ExitStack()
         # The primary context is the one that TensorRT uses. It is kept for the life of the process, as CUDA's is.
-        call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", first_gpu()))
+        self._context = call("cuDevicePrimaryCtxRetain", find_gpu(ordinal))
+        self.activate()
         self._stream = call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._owned.callback(call, "cuStreamDestroy", self._stream)
         self._events: list[Any] = []
+
+    def activate(self) -> None:
+        call("cuCtxSetCurrent", self._context)
 
     def free_bytes(self) -> int:
         return memory.available_bytes() if is_jetson() else int(call("cuMemGetInfo")[0])

@@ -15,14 +15,16 @@ def call(function: str, *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def first_gpu() -> Any:
+def find_gpu(ordinal: int) -> Any:
     try:
         call("cuInit", 0)
-        return call("cuDeviceGet", 0)
+        return call("cuDeviceGet", ordinal)
     except RuntimeError:  # Also what the bindings raise when there is no driver to load.
         raise NoGpuError from None
 
 
 def gpu_name() -> str:
-    name: bytes = call("cuDeviceGetName", 128, first_gpu())
+    """Of this thread's current GPU, or the first if it has none."""
+    first, (status, current) = find_gpu(0), driver.cuCtxGetDevice()
+    name: bytes = call("cuDeviceGetName", 128, current if status == driver.CUresult.CUDA_SUCCESS else first)
     return name.split(b"\0")[0].decode()

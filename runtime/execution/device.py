@@ -54,6 +54,9 @@ class Mark(Protocol):
 
 
 class Device(Protocol):
+    def activate(self) -> None:
+        """Makes it this thread's current device, as making it does."""
+
     def free_bytes(self) -> int: ...
 
     def allocate(self, size: int) -> Place:

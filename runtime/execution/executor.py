@@ -3,7 +3,8 @@
 import re
 import threading
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +13,7 @@ from runtime import backends, memory
 from runtime.errors import StillframeError
 from runtime.execution.arena import plan_arena
 from runtime.execution.device import Device, Mark, Place, Storage, aligned
+from runtime.execution.placement import open_device, split_stages
 from runtime.execution.weights import list_weights, load_weights
 from runtime.package.folder import Package
 from runtime.package.manifest import Program, is_temporary
@@ -57,7 +59,10 @@ class _Stage:
 class Executor:
     """Not thread-safe: the loop's thread makes it and uses it."""
 
-    def __init__(self, package: Package, device: Device | None = None) -> None:
+    def __init__(self, package: Package, opener: Callable[[Package], Device] = open_device) -> None:
+        package, vision = split_stages(package)
+        self.vision = Executor(vision, opener) if vision else None
+        """Runs the vision programs, if they have a device of their own."""
         self.manifest, programs = package.manifest, package.manifest.programs
         self.programs: dict[str, dict[int, Program]] = defaultdict(dict)
         self._sizes: dict[str, int] = defaultdict(int)
@@ -67,12 +72,16 @@ class Executor:
                 if not is_temporary(name):
                     self._sizes[name] = max(self._sizes[name], spec.nbytes)
         with _LOADING:
-            self._device = device or open_device(package)
             try:
-                storage = self._load(package)
-                replays = self._device.capture(programs, storage)
-            except BaseException as error:
-                self._device.close()
+                with ExitStack() as undo:
+                    if self.vision:
+                        undo.callback(self.vision.close)
+                    self._device = opener(package)
+                    undo.callback(self._device.close)
+                    storage = self._load(package)
+                    replays = self._device.capture(programs, storage)
+                    undo.pop_all()
+            except Exception as error:
                 if re.search("out.of.memory|can't allocate memory", str(error), re.IGNORECASE):
                     raise StillframeError(
                         f"Memory ran out while {package.manifest.model.title} was loading. Stop other programs, and "
@@ -111,7 +120,8 @@ class Executor:
             return stage.arrays[name][: program.values[name].nbytes]
 
         def typed(name: str) -> np.ndarray:
-            return staged(name).view(program.values[name].dtype).reshape(program.values[name].shape)
+            spec = program.values[name]  # numpy has no BF16, so that comes as its bits.
+            return staged(name).view(spec.dtype.replace("bfloat", "uint")).reshape(spec.shape)
 
         for name in inputs.keys() & program.values.keys():
             array, length = typed(name), len(inputs[name])
@@ -125,14 +135,20 @@ class Executor:
         stage.launch = Launch(program.kind, start, end, device.mark(), {name: typed(name) for name in outputs})
         return stage.launch
 
-    def write(self, name: str, row: int, array: np.ndarray) -> None:
-        """Sets one row of a buffer, after all that has been launched."""
+    def activate(self) -> None:
+        """Call before its other methods, after using another executor on this thread."""
+        self._device.activate()
+
+    def write(self, name: str, first: int, rows: np.ndarray) -> None:
+        """Sets these rows of a buffer, after all that has been launched."""
         if name not in self._rows:
-            self._rows[name] = self._device.staging(array.nbytes), self._device.mark()
+            self._rows[name] = self._device.staging(rows.nbytes), self._device.mark()
         staged, free = self._rows[name]
         free.wait()
-        staged[:] = array.reshape(-1).view(np.uint8)
-        self._device.upload(self._places[name].at(row * array.nbytes), staged)
+        if len(staged) < rows.nbytes:
+            staged = self._device.staging(self._sizes[name])
+        staged[: rows.nbytes] = rows.reshape(-1).view(np.uint8)
+        self._device.upload(self._places[name].at(first * rows[0].nbytes), staged[: rows.nbytes])
         self._rows[name] = staged, self._device.mark()
 
     def move(self, program: Program, name: str, rows: int, to: int) -> None:
@@ -141,6 +157,9 @@ class Executor:
         self._device.copy(self._places[name].at(to * row), self._places[name], rows * row)
 
     def close(self) -> None:
+        if self.vision:
+            self.vision.close()
+        self._device.activate()
         self._device.mark().wait()
         self._replays, self._stages, self._rows, self._places, self._storage = {}, {}, {}, {}, None
         with _LOADING:
@@ -149,8 +168,9 @@ class Executor:
     def _load(self, package: Package) -> Storage:
         manifest, device = package.manifest, self._device
         shards = list_weights(package)
-        weights = {tensor.name: tensor.spec for tensors in shards.values() for tensor in tensors}
-        needed = sum(manifest.files[name].size for name in shards) + working_bytes(manifest.programs)
+        read = {name for program in manifest.programs for call in program.calls for name in call.inputs}
+        weights = {tensor.name: tensor.spec for tensors in shards.values() for tensor in tensors if tensor.name in read}
+        needed = sum(spec.nbytes for spec in weights.values()) + working_bytes(manifest.programs)
         if needed > (free := device.free_bytes()):
             raise StillframeError(
                 f"{manifest.model.title} needs {memory.gigabytes(needed)} of memory on the {manifest.device} device, "
@@ -162,7 +182,7 @@ class Executor:
             for kernel in dict.fromkeys(manifest.kernels.values())
         }
         kernels = {name: loaded[kernel] for name, kernel in manifest.kernels.items()}
-        places: dict[str, Place] = load_weights(package, shards, device)
+        places: dict[str, Place] = load_weights(package, shards, weights, device)
         return Storage(kernels, weights, places | _allocate(device, self._sizes))
 
 
@@ -198,28 +218,3 @@ def cache_remedy(programs: Sequence[Program]) -> str:
     size = memory.gigabytes(sum(spec.nbytes for spec in layers.values()))
     halved = "" if layers["cache.0"].dtype == "uint8" else " or cache_dtype=fp8"
     return f" The KV cache takes {size} of that, and shrinks with a smaller shapes.cache_tokens{halved}."
-
-
-def open_device(package: Package) -> Device:
-    """The lightest device that runs all of the package's backends, once this machine is known to suit them."""
-    manifest = package.manifest
-    try:
-        used = [backends.find(name) for name in manifest.bindings]
-        device: Device
-        if any(backend.NEEDS_TORCH for backend in used):
-            from runtime.execution.torch_device import TorchDevice
-
-            device = TorchDevice(manifest.device)
-        else:
-            from runtime.execution.cuda_device import CudaDevice
-
-            device = CudaDevice()
-    except backends.NoGpuError:
-        raise package.foreign("it was built for an NVIDIA GPU, and none is visible") from None
-    for backend, built in zip(used, manifest.bindings.values(), strict=True):
-        here = backend.binding(manifest.device)
-        for key, value in built.items():
-            if here.get(key) != value:
-                device.close()
-                raise package.foreign(f"its kernels are bound to {key} {value}, and this machine has {here.get(key)}")
-    return device

@@ -55,14 +55,19 @@ class _Event:
 class TorchDevice:
     """Belongs to the thread that made it."""
 
-    def __init__(self, kind: str) -> None:
-        self.kind, self._gpu = kind, kind == "cuda"
+    def __init__(self, kind: str, ordinal: int = 0) -> None:
+        self.kind, self._gpu, self._ordinal = kind, kind == "cuda", ordinal
         if self._gpu:
-            if not torch.cuda.is_available():
+            if not torch.cuda.is_available() or ordinal >= torch.cuda.device_count():
                 raise NoGpuError
+            self.activate()
             # 8 MB, as on other GPUs. torch would give cuBLAS 32 on a Hopper.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:2")
             torch.cuda.set_stream(_new_stream())
+
+    def activate(self) -> None:
+        if self._gpu:
+            torch.cuda.set_device(self._ordinal)  # torch keeps a current stream for each.
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0] if self._gpu and not is_jetson() else memory.available_bytes()

@@ -4,15 +4,30 @@ import numpy as np
 
 from runtime.execution.executor import Executor, Launch
 from runtime.inputs.layouts.tiles import Tile
+from runtime.package.manifest import Program
 
 
 class Vision:
     def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+        self._language, self._executor = executor, executor.vision or executor
         self._grid = (0, 0)
 
     def see(self, tile: Tile, row: int) -> list[Launch]:
         """Puts its features at a row. A program writes over the first rows, so any other must lie beyond the tile's."""
+        if self._executor is self._language:
+            program, launches = self._launch(tile)
+            for name in _features(program) if row else ():
+                self._executor.move(program, name, len(tile), row)
+            return launches
+        self._executor.activate()
+        program, launches = self._launch(tile, download=True)
+        features = launches[-1].result()
+        self._language.activate()
+        for name, rows in features.items():
+            self._language.write(name, row, _converted(rows[: len(tile)], self._executor, self._language))
+        return launches
+
+    def _launch(self, tile: Tile, download: bool = False) -> tuple[Program, list[Launch]]:
         executor, launches = self._executor, []
         if "grid" in executor.programs and self._grid != (tile.rows, tile.columns):
             launches.append(executor.launch(executor.largest("grid"), _grid(tile)))
@@ -22,11 +37,22 @@ class Vision:
         if pixels.ndim < len(program.values["pixels"].shape):  # A package that reads video takes a picture twice.
             pixels = pixels[:, :, None]
         patches = np.array([len(tile) * pixels.shape[1]], np.int32)
-        launches.append(executor.launch(program, {"pixels": pixels, "patches": patches}))
-        for name in program.values if row else ():
-            if name.startswith("features."):
-                executor.move(program, name, len(tile), row)
-        return launches
+        outputs = _features(program) if download else []
+        return program, [*launches, executor.launch(program, {"pixels": pixels, "patches": patches}, outputs)]
+
+
+def _features(program: Program) -> list[str]:
+    return [name for name in program.values if name.startswith("features.")]
+
+
+def _converted(rows: np.ndarray, source: Executor, target: Executor) -> np.ndarray:
+    """Types differ only when one stage is on the CPU, which has imported torch."""
+    if source.manifest.dtype == target.manifest.dtype:
+        return rows
+    import torch
+
+    values = torch.from_numpy(rows.view(np.uint8)).view(getattr(torch, source.manifest.dtype))
+    return values.to(getattr(torch, target.manifest.dtype)).view(torch.uint8).numpy()
 
 
 def _grid(tile: Tile) -> dict[str, np.ndarray]:

@@ -75,7 +75,7 @@ class Batcher:
             history[at.BIAS, list(how.logit_bias)] = list(how.logit_bias.values())
             history[at.SEEN, sequence.prompt.ids] = 0.5
             np.add.at(history[at.SEEN], sequence.content[len(sequence.prompt) : sequence.known], 1)
-            self._executor.write("history", sequence.slot, history)
+            self._executor.write("history", sequence.slot, history[None])
 
     def _extras(self, program: Program, chunks: list[Chunk]) -> dict[str, np.ndarray]:
         """Arrays that few steps need. The rest leave them stale, and do not read them."""

@@ -105,6 +105,26 @@ class Limits(Struct, frozen=True):
     """The most conversations that run at once."""
 
 
+class Site(Struct, frozen=True):
+    """Where a stage runs, and in what type."""
+
+    device: str
+    ordinal: int
+    """Which GPU."""
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}:{self.ordinal}" if self.ordinal else self.device
+
+
+class Apart(Struct, frozen=True):
+    """A vision stage on a device of its own."""
+
+    site: Site
+    bindings: dict[str, dict[str, str]]
+
+
 class Manifest(Struct, frozen=True):
     format: int
     workload: str
@@ -127,3 +147,10 @@ class Manifest(Struct, frozen=True):
     """The type below `dtype` that their kernels round activations to, if any."""
     cache: str = ""
     """The type below `dtype` that the KV cache holds, if any."""
+    ordinal: int = 0
+    vision: Apart | None = None
+    """If set, `device`, `ordinal`, `dtype` and `bindings` describe the language stage alone."""
+
+    @property
+    def devices(self) -> set[str]:
+        return {self.device, self.vision.site.device} if self.vision else {self.device}

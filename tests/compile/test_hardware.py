@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from compile import hardware
+from compile.settings import read_settings
 from runtime.errors import StillframeError
+from runtime.package.manifest import Site
 
 GB = 10**9
 
@@ -17,19 +19,32 @@ def machine(monkeypatch):
         monkeypatch.setattr(hardware, "available_bytes", lambda: int(memory * GB))
         monkeypatch.setattr(hardware, "is_jetson", lambda: jetson)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu is not None)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (int(gpu * GB), 80 * GB))
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
 
     return make
 
 
+def site(*arguments):
+    return hardware.choose_site(read_settings(arguments), "vision")
+
+
 def test_the_device_is_a_gpu_where_there_is_one(machine):
     machine(8, gpu=8)
-    assert [hardware.choose_device(wanted) for wanted in ("auto", "cuda", "cpu")] == ["cuda", "cuda", "cpu"]
+    assert [site(f"device={wanted}").name for wanted in ("auto", "cuda:0", "cpu")] == ["cuda", "cuda", "cpu"]
     machine(8)
-    assert hardware.choose_device("auto") == "cpu"
+    assert site().name == "cpu"
     with pytest.raises(StillframeError, match=r"sees no GPU\. Use device=cpu"):
-        hardware.choose_device("cuda")
+        site("device=cuda")
+
+
+def test_a_stage_takes_its_own_device_and_that_devices_type(machine):
+    machine(8, gpu=8)
+    assert site("device=cpu", "vision.device=cuda:1") == Site("cuda", 1, "float16")
+    assert site("vision.device=cpu") == Site("cpu", 0, hardware.choose_dtype("auto", "cpu"))
+    with pytest.raises(StillframeError, match=r"vision\.device=cuda:2, but torch sees only 2"):
+        site("vision.device=cuda:2")
 
 
 @pytest.mark.parametrize(

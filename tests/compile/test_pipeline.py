@@ -12,16 +12,17 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from compile import backends, hardware, steps
-from compile.__main__ import report
 from compile.backends import eager, tensorrt
 from compile.pipeline import build
 from compile.progress import Progress
+from compile.report import report
 from compile.settings import read_settings
 from compile.verify.probes import draw_picture
 from runtime import Engine
 from runtime import backends as loaders
 from runtime.backends import eager as eager_loader
 from runtime.errors import PackageError, StillframeError
+from runtime.package.manifest import Site
 from tests.support import tiny
 
 SMALL = ("shapes.images=[64x64]", "shapes.text_tokens=64")
@@ -133,7 +134,8 @@ def test_a_miscompiled_kernel_is_named_and_the_earlier_package_stays(run, faults
 
 def test_a_backend_that_is_not_installed_says_how_to_get_it(run, monkeypatch, no_slow_step):
     monkeypatch.setattr(backends, "find", lambda _: tensorrt)
-    monkeypatch.setattr(hardware, "choose_device", lambda _: "cuda")
+    monkeypatch.setattr(hardware, "choose_site", lambda *_: Site("cuda", 0, "float32"))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(tensorrt, "importlib", SimpleNamespace(util=SimpleNamespace(find_spec=lambda _: None)))
     with pytest.raises(StillframeError, match=r"not installed.*pip install '\.\[tensorrt\]'.*vision\.backend=auto"):
         run("vision.backend=tensorrt")

@@ -14,6 +14,7 @@ from compile.progress import Progress
 from compile.selection import Selection
 from compile.settings import read_settings
 from runtime.errors import PackageError, StillframeError
+from runtime.package.manifest import Site
 
 ORDER = ("tensorrt", "inductor", "eager")
 BLOCKS = {"vision": ("vision_block", "vision_embed"), "language": ("text_layer", "text_finish")}
@@ -63,7 +64,7 @@ class Compilers:
     def seconds(self, plan, backend, block, file):
         return self.milliseconds.get((backend, block), self.milliseconds[backend]) / 1e3
 
-    def bindings(self, plan, backend):
+    def bindings(self, plan, backend, stage):
         return {"library": backend}
 
 
@@ -82,15 +83,15 @@ def select(*arguments, dtype="float16"):
         stage: Stage(BLOCKS[stage], BLOCKS[stage][0], ORDER if wanted == "auto" else (wanted,), {})
         for stage, wanted in settings.backends.items()
     }
-    known = {"settings": settings, "stages": stages, "dtype": dtype, "jobs": 2}
+    known = {"settings": settings, "stages": stages, "sites": dict.fromkeys(stages, Site("cuda", 0, dtype)), "jobs": 2}
     return Selection(Plan(**dict.fromkeys(Plan.__struct_fields__) | known), Children("build.log"), Progress())
 
 
 def chosen(selection):
     """The vision stage's backend and the language stage's."""
-    kernels = selection.kernels()
-    for stage, blocks in BLOCKS.items():
-        assert {kernels[block].backend for block in blocks} == {selection.backend(stage)} <= selection.bindings.keys()
+    for stage, choice in selection.choices().items():
+        assert choice.files == {block: f"kernels/{block}.{choice.backend}" for block in BLOCKS[stage]}
+        assert choice.backend == selection.backend(stage) == choice.binding["library"]
     return tuple(map(selection.backend, BLOCKS))
 
 
@@ -159,7 +160,7 @@ def test_a_crash_that_does_not_recur_alone_costs_nothing(compilers, monkeypatch)
 def test_a_full_disk_is_not_a_backends_fault(compilers):
     compilers.failures["tensorrt", "vision_block"] = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     with pytest.raises(StillframeError, match=r"A disk is full.*Free some"):
-        select().kernels()
+        select().choices()
 
 
 def test_unfused_attention_moves_auto_on_and_warns_anyone_else(compilers, capsys):
@@ -191,6 +192,6 @@ def test_a_rejected_backend_gives_way_to_the_fastest_left(compilers):
 def test_a_stage_with_no_backend_left_ends_the_build_with_every_cause(compilers, arguments, dtype, remedy):
     compilers.failures = {(backend, "vision_embed"): RuntimeError(f"{backend}'s fault") for backend in ORDER}
     with pytest.raises(StillframeError, match="The vision stage cannot be built") as raised:
-        select(*arguments, dtype=dtype).kernels()
+        select(*arguments, dtype=dtype).choices()
     assert remedy in str(raised.value)
     assert all(f"{backend}'s fault" in str(raised.value) for backend in (["inductor"] if arguments else ORDER))

@@ -41,7 +41,7 @@ def test_a_clips_budget_is_a_size_or_a_number():
 def test_a_stage_overrides_the_backend():
     settings = read_settings(["backend=eager", "vision.backend=tensorrt"])
     assert settings.backends == {"vision": "tensorrt", "language": "eager"}
-    assert [settings.backend_key(stage) for stage in settings.backends] == ["vision.backend", "backend"]
+    assert [settings.key(stage, "backend") for stage in settings.backends] == ["vision.backend", "backend"]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ class Stepper:
 
     def __init__(self, folder):
         def executor(package):
-            self.executor = Executor(package, LateDevice())
+            self.executor = Executor(package, lambda _: LateDevice())
             self.executor.launch = counted(self.executor.launch)
             return self.executor
 

@@ -66,9 +66,9 @@ CHAT = ("workload=chat", "shapes.context=1024", "shapes.batch=4")
 DEFAULTS = ("backend=eager", "device=cpu", "dtype=float32", "shapes.images=[512x320]")
 
 
-def write_checkpoint(geometry, folder):
+def write_checkpoint(geometry, folder, seed=0):
     random.write_description(geometry, folder)
-    random.write_weights(folder)
+    random.write_weights(folder, seed)
     return folder
 
 
@@ -87,7 +87,7 @@ def inline_children():
     return mock.patch.object(Children, "pool", return_value=contextlib.nullcontext(_Inline()))
 
 
-def build_inline(checkpoint, output, *overrides):
+def build_inline(checkpoint, output, *overrides, reuse=False):
     arguments = [f"model.source={checkpoint}", f"output={output}", *DEFAULTS, *overrides]
     with inline_children():
-        return build(read_settings(arguments), Progress(quiet=True))
+        return build(read_settings(arguments), Progress(quiet=True), reuse)

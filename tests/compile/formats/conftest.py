@@ -38,7 +38,7 @@ class Packaged:
     """A package's weights, in the model that they were packed for."""
 
     def __init__(self, plan):
-        self.plan, self.model, self.stored = plan, packed_model(plan), read_weights(plan.package / "weights")
+        self.plan, self.model, self.stored = plan, packed_model(plan.blueprint), read_weights(plan.package / "weights")
         self.model.load_state_dict(self.stored, assign=True)
 
     def matrices(self):

@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-from compile.models.operators import Operators
 from compile.tracing.recorder import Recorder, block
 from runtime.package.manifest import Call
 
@@ -66,7 +65,7 @@ def test_an_exported_block_takes_its_weights_as_inputs_at_any_length_between(mod
     recorder = Recorder(model)
     for size in (8, 32):
         record(recorder, model, size)
-    exported = recorder.blocks["layer"].export(Operators(), "cpu")
+    exported = recorder.blocks["layer"].export("cpu")
     x, weight = torch.arange(44.0).view(11, 4), torch.arange(16.0).view(4, 4)
     assert not exported.state_dict
     assert torch.equal(exported.module()(x, weight)[0], x @ weight)

@@ -21,7 +21,7 @@ def test_jobs_in_flight_together_keep_their_own_inputs_and_outputs(qwen_package,
     prompter = Prompter(package)
     sizes = [(512, 320), (512, 320), (320, 512), (256, 256), (288, 480), (512, 128), (512, 320), (512, 320)]
     conversations = [user(str(n // 3) * 40, frame(*size, n), f"Is it {n}?") for n, size in enumerate(sizes)]
-    with contextlib.closing(Scorer(Executor(package, LateDevice()))) as scorer:
+    with contextlib.closing(Scorer(Executor(package, lambda _: LateDevice()))) as scorer:
         built = [prompter.build([parse_messages(messages)]) for messages in conversations]
         tasks = [Task(Job(picture, [Query(prompt)])) for picture, (prompt,) in built]
         for task in tasks:
@@ -43,7 +43,7 @@ def test_requests_allocate_nothing_once_each_kind_has_run(qwen_package, monkeypa
             picture, (prompt,) = prompter.build([parse_messages(messages)])
             score(scorer, Job(picture, [Query(prompt)]))
 
-    with contextlib.closing(Scorer(Executor(package, device))) as scorer:
+    with contextlib.closing(Scorer(Executor(package, lambda _: device))) as scorer:
         for seed in range(2):
             ask(scorer, seed)
         for name in ("allocate", "staging"):
@@ -57,4 +57,4 @@ def test_a_package_that_cannot_fit_is_refused_before_any_allocation(qwen_package
     monkeypatch.setattr(device, "free_bytes", lambda: 1000)
     monkeypatch.delattr(TorchDevice, "allocate")
     with pytest.raises(StillframeError, match=r"needs .* is free"):
-        Executor(Package.open(qwen_package), device)
+        Executor(Package.open(qwen_package), lambda _: device)

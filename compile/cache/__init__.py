@@ -1,0 +1,1 @@
+"""Keeps built packages for `runtime.serve key=value`, and compiled kernels for any later build."""

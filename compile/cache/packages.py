@@ -1,0 +1,27 @@
+"""Finds the package that some settings ask for, and builds it if there is none."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from compile.cache.keys import package_key
+from compile.cache.store import Entry
+from compile.pipeline import build
+from compile.progress import Progress
+from compile.report import report
+from compile.settings import read_settings
+from runtime.errors import PackageError, StillframeError
+from runtime.package.folder import Package
+
+
+def cached_package(arguments: Sequence[str], progress: Progress) -> Path:
+    if any(argument.lstrip("+").startswith("output=") for argument in arguments):
+        raise StillframeError("The cache chooses the folder. Leave output out, or build with python -m compile.")
+    entry = Entry("packages", package_key(read_settings(arguments)))
+    with entry.held(lambda: progress.note("Waiting for another process, which is building this package")) as folder:
+        try:
+            Package.open(folder)
+        except PackageError:
+            shutil.rmtree(folder, ignore_errors=True)
+            progress.note(report(build(read_settings([*arguments, f"output={folder}"]), progress, reuse=True)))
+    return folder

@@ -1,0 +1,50 @@
+"""Opens the device of a package, or of each of its stages."""
+
+from msgspec.structs import replace
+
+from runtime import backends
+from runtime.execution.device import Device
+from runtime.package.folder import Package
+
+_VISION_PROGRAMS = ("grid", "vision", "padded_vision")
+
+
+def split_stages(package: Package) -> tuple[Package, Package | None]:
+    """The package itself, or its language stage and its vision stage, each as a package for one device."""
+    manifest = package.manifest
+    if not manifest.vision:
+        return package, None
+
+    def stage(sees: bool, **changes: object) -> Package:
+        programs = tuple(program for program in manifest.programs if (program.kind in _VISION_PROGRAMS) == sees)
+        kernels = {call.kernel: manifest.kernels[call.kernel] for program in programs for call in program.calls}
+        return Package(package.folder, replace(manifest, programs=programs, kernels=kernels, vision=None, **changes))
+
+    site, bindings = manifest.vision.site, manifest.vision.bindings
+    return stage(False), stage(True, device=site.device, ordinal=site.ordinal, dtype=site.dtype, bindings=bindings)
+
+
+def open_device(package: Package) -> Device:
+    """The lightest device that runs all of the package's backends, once this machine is known to suit them."""
+    manifest = package.manifest
+    try:
+        used = [backends.find(name) for name in manifest.bindings]
+        device: Device
+        if any(backend.NEEDS_TORCH for backend in used):
+            from runtime.execution.torch_device import TorchDevice
+
+            device = TorchDevice(manifest.device, manifest.ordinal)
+        else:
+            from runtime.execution.cuda_device import CudaDevice
+
+            device = CudaDevice(manifest.ordinal)
+    except backends.NoGpuError:
+        wanted = f"cuda:{manifest.ordinal}, which is not" if manifest.ordinal else "an NVIDIA GPU, and none is"
+        raise package.foreign(f"it was built for {wanted} visible") from None
+    for backend, built in zip(used, manifest.bindings.values(), strict=True):
+        here = backend.binding(manifest.device)
+        for key, value in built.items():
+            if here.get(key) != value:
+                device.close()
+                raise package.foreign(f"its kernels are bound to {key} {value}, and this machine has {here.get(key)}")
+    return device

@@ -1,0 +1,38 @@
+"""Gets a package from the compiler's cache, through a child process, so that the server imports no compiler."""
+
+import importlib.util
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from runtime.command import module_command
+from runtime.errors import StillframeError
+
+
+def cached_or_built(overrides: Sequence[str]) -> Path:
+    """The child reports its progress, and any error, on standard error. Call from the main thread."""
+    if missing := [name for name in ("hydra", "transformers") if not importlib.util.find_spec(name)]:
+        raise StillframeError(
+            f"Serving from key=value needs the compiler, and {missing[0]} is missing. "
+            "In Stillframe's folder, run: pip install '.[compile]'. Or name a package's folder."
+        )
+    command = [*module_command("compile.cache"), "build", "--", *overrides]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+
+        def stop(*_: object) -> None:
+            child.terminate()  # Its own children end with it, and the next build clears up.
+            raise KeyboardInterrupt
+
+        earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            folder = child.communicate()[0]
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+    if child.returncode < 0:
+        raise StillframeError("The build was killed, most often for lack of memory. Stop other programs.")
+    if child.returncode:
+        raise SystemExit(child.returncode)
+    return Path(os.fsdecode(folder.removesuffix(b"\n")))
