@@ -13,7 +13,7 @@ from compile.checkpoints.tensors import Tensors, write_shards
 from compile.formats.packing import apply_packing, choose_packing, pack_matrix
 from compile.formats.scheme import Packing
 from compile.hardware import check_disk
-from compile.models import build_model
+from compile.models.families import build_model
 from compile.models.family import Family
 from compile.models.matrix import Matrix
 from compile.plan import Plan

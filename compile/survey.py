@@ -13,7 +13,7 @@ from compile.checkpoints.source import still_to_fetch
 from compile.formats.packed import Packed
 from compile.formats.packing import apply_packing, choose_packing, recognise
 from compile.formats.scheme import Packing
-from compile.models import build_model
+from compile.models.families import build_model
 from compile.models.family import Family
 from compile.plan import Blueprint, Plan, Stage, fixes_text
 from compile.settings import Settings, source_name

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from compile import backends
+from compile.inspect import Inspection
 from compile.pipeline import build
 from compile.progress import Progress
 from compile.settings import read_settings
@@ -101,6 +102,13 @@ def test_a_kept_instruction_ahead_of_a_picture_gives_transformers_logprobs(built
     ours = {token.id: token.logprob for token in reply.tokens[0].top_logprobs}
     assert reply.usage.cached_tokens >= 32
     np.testing.assert_allclose(list(ours.values()), reference.logprobs(messages)[list(ours)], atol=bound + 0.01)
+
+
+def test_inspection_finds_every_kernels_launches_time_and_error(built):
+    seen = Inspection(built[0])
+    assert all(seen.fused(row["kernel"]) for row in seen.kernels())
+    with ThreadPoolExecutor(1) as thread:  # A device belongs to its thread.
+        assert all(row["ms"] > 0 and row["error"] < built[3] for row in thread.submit(seen.profile).result())
 
 
 def test_only_a_package_with_a_torch_backend_imports_torch(built, request):

@@ -8,6 +8,7 @@ from torch.nn import functional
 from compile.bench.flops import count_flops, weight_shapes
 from compile.bench.results import Floor
 from compile.bench.trial import Trial
+from compile.hardware import choose_dtype
 
 _LARGE_GPU = 64  # multiprocessors
 _WARM_UP, _PRODUCTS = 3, 10
@@ -16,18 +17,24 @@ _WARM_UP, _PRODUCTS = 3, 10
 def measure(trial: Trial) -> Floor:
     manifest, requests = trial.package.manifest, trial.requests
     flops = count_flops(weight_shapes(trial.package), manifest.model.layout, requests.size, requests.text_tokens)
-    if manifest.device == "cpu":
-        size, ramp = 2048, 0.0
-    elif is_large_gpu(manifest.device):
-        size, ramp = 8192, 0.0  # A long warm-up would hit its power limit, lower the rate, and flatter every engine.
-    else:
-        size, ramp = 4096, 1.5  # A Jetson's clocks take a second to rise.
-    rate = 2 * size**3 / _seconds_per_product(manifest.device, manifest.dtype, size, ramp)
+    rate, size = product_rate(manifest.device, manifest.dtype)
     return Floor(flops / 1e12, rate / 1e12, size, 1e3 * flops / rate)
 
 
+def product_rate(device: str, dtype: str) -> tuple[float, int]:
+    """Operations a second, and the side of the matrices that gave it."""
+    if device == "cpu":
+        size, ramp = 2048, 0.0
+        dtype = dtype if dtype == choose_dtype("auto", device) else "float32"  # Kernels widen what it would emulate.
+    elif is_large_gpu(device):
+        size, ramp = 8192, 0.0  # A long warm-up would hit its power limit, lower the rate, and flatter every engine.
+    else:
+        size, ramp = 4096, 1.5  # A Jetson's clocks take a second to rise.
+    return 2 * size**3 / _seconds_per_product(device, dtype, size, ramp), size
+
+
 def is_large_gpu(device: str) -> bool:
-    return device == "cuda" and torch.cuda.get_device_properties(0).multi_processor_count >= _LARGE_GPU
+    return device == "cuda" and torch.cuda.get_device_properties("cuda").multi_processor_count >= _LARGE_GPU
 
 
 def _seconds_per_product(device: str, dtype: str, size: int, ramp: float) -> float:

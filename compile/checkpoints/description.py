@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from compile.models import family_of
+from compile.models.families import family_of
 from compile.models.family import VisionFamily
 from runtime.errors import StillframeError
 from runtime.inputs.template import Template

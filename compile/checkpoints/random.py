@@ -16,7 +16,7 @@ from compile.checkpoints.description import plain, read_config
 from compile.checkpoints.tensors import INDEX, write_shards
 from compile.formats.noise import normal
 from compile.formats.packing import FORMATS, recognise
-from compile.models import family_of
+from compile.models.families import family_of
 
 _END, _START, _PAD = "<|im_end|>", "<|im_start|>", "<|endoftext|>"
 _TEMPLATE = """\

@@ -11,7 +11,7 @@ from compile.checkpoints.source import fetch_description
 from compile.fit.ladder import Rung, Size, make_ladder
 from compile.fit.options import Options
 from compile.frames import ask_about, score_nothing
-from compile.models import build_model
+from compile.models.families import build_model
 from compile.models.family import VisionFamily
 from compile.settings import Prompt, Settings, Shapes
 from compile.survey import survey

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from compile.formats import fp8
 from compile.hardware import enter
-from compile.models import build_model
+from compile.models.families import build_model
 from compile.models.family import VisionFamily
 from compile.plan import Plan
 from compile.verify.twin import Twin

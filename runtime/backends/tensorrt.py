@@ -80,6 +80,11 @@ class Plan(PointerKernel):
         if not self._context.execute_async_v3(stream):
             raise RuntimeError(f"TensorRT could not launch {self._path.name}")
 
+    def layers(self) -> list[str]:
+        """What is left after fusion, by name."""
+        inspector, line = self._engine.create_engine_inspector(), trt.LayerInformationFormat.ONELINE
+        return [inspector.get_layer_information(n, line).strip() for n in range(self._engine.num_layers)]
+
     def machine_code(self) -> bytes:
         """What TensorRT-RTX compiled from the plan as it loaded. With it, later loads compile nothing."""
         return bytes(self._cache.serialize())

@@ -122,7 +122,7 @@ class Gateway:
         forwarded = {key: scope[key] for key in _FORWARDED if key in scope}
         pause = min(len(self._accepted) / _MESSAGES_A_SECOND, _MAX_PAUSE_SECONDS)
         while True:
-            batches = self._streaming.answer.remote(forwarded, body, pause)
+            batches: _Batches = self._streaming.answer.remote(forwarded, body, pause)
             call.callback(_cancel, batches)
             with contextlib.suppress(StopAsyncIteration, ActorDiedError, ActorUnavailableError):
                 await anext(batches)

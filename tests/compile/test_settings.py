@@ -56,7 +56,7 @@ def test_a_stage_overrides_the_backend():
         ("model=Qwen/Qwen3-VL-2B", "smolvlm-256m. For any other checkpoint, use model.source="),
         ("workload=scoring", "no workload 'scoring'. Use chat, score"),
         ("dtype=fp16", "Use auto, float16, bfloat16, float32"),
-        ("device=gpu", "Use auto, cuda, cpu"),
+        ("device=gpu", "Use auto, cpu, cuda"),
         ("model.weights=none", "Use pretrained, random"),
         ("backend=trt", "no backend 'trt'. Use auto, tensorrt, inductor, eager"),
         ("language.backend=trt", "no backend 'trt'"),

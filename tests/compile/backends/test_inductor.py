@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from compile.backends.inductor import CpuOperators
+from compile.inspect import Inspection
 from compile.verify.probes import draw_picture
 from runtime import Engine
 from tests.support import tiny
@@ -41,6 +42,12 @@ def test_serving_needs_no_compiler_and_imports_no_build_library(package, qwen_en
     expected = qwen_engine.choose(None, "What is it?", ["red car", "red van"]).probabilities
     assert probabilities == pytest.approx(expected, abs=1e-4)
     assert not {"transformers", "accelerate", "hydra", "compile", "torch._inductor"} & set(modules)
+
+
+def test_inspection_lists_the_products_and_the_fused_loops_of_a_block(package):
+    launches = {row["launch"]: row["times"] for row in Inspection(package).fused("vision_block")}
+    assert sum(times for name, times in launches.items() if "mm" in name.split("_")[0] or "linear" in name) == 4
+    assert any(name.startswith("cpp_fused") and "layer_norm" in name for name in launches)
 
 
 def test_the_cpus_gelu_is_pytorchs_out_to_the_largest_values():

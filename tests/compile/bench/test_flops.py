@@ -5,7 +5,7 @@ import yaml
 from transformers import AutoConfig
 
 from compile.bench.flops import count_flops, weight_shapes
-from compile.models import build_model, family_of
+from compile.models.families import build_model, family_of
 from compile.settings import Shapes
 from runtime.package.folder import Package
 from tests.support import tiny

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 
 from compile.checkpoints.description import describe
-from compile.models import build_model
+from compile.models.families import build_model
 from runtime.errors import StillframeError
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 11422654\n"

@@ -6,7 +6,7 @@ import pytest
 from compile.checkpoints.description import describe
 from compile.checkpoints.random import write_description
 from compile.fit.ladder import make_ladder
-from compile.models import build_model
+from compile.models.families import build_model
 from compile.settings import Shapes
 from compile.tracing.buckets import choose_buckets
 from tests.support import tiny

@@ -10,7 +10,7 @@ from compile import hardware
 from compile.bench.__main__ import main as bench
 from compile.bench.flops import count_weights, weight_shapes
 from compile.formats import gptq as reader
-from compile.models import build_model
+from compile.models.families import build_model
 from compile.verify import accuracy
 from runtime import Engine
 from runtime.errors import PackageError, StillframeError

@@ -1,4 +1,4 @@
-"""The two stages on two devices. A second CPU device stands in for a GPU here, and the tests of a GPU use a real one."""
+"""The two stages on two devices. A second CPU device stands in for a GPU here."""
 
 import pytest
 from msgspec.structs import replace

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+from PIL import Image
+
+from compile.inspect import Inspection
+from compile.inspect.__main__ import main
+from compile.inspect.table import Table
+from runtime.backends import eager
+from tests.support import tiny
+
+VISION, TEXT = tiny.QWEN["vision_config"], tiny.QWEN["text_config"]
+
+
+def by_name(table):
+    return {next(iter(row.values())): row for row in table}
+
+
+def test_a_programs_calls_and_buffers_follow_from_the_geometry(chat_package):
+    seen = Inspection(chat_package)
+    block, width, mlp = (
+        by_name(seen.calls("vision"))["vision_block_at_160"],
+        VISION["hidden_size"],
+        VISION["intermediate_size"],
+    )
+    assert block["calls"] == VISION["depth"]
+    assert block["weight_bytes"] == 4 * VISION["depth"] * (4 * width**2 + 2 * width * mlp + 9 * width + mlp)
+    cache = by_name(seen.buffers("decode", 2))["cache.N"]
+    assert (cache["count"], cache["shape"]) == (TEXT["num_hidden_layers"], "float32[1024, 2, 2, 32]")
+    assert by_name(seen.programs())["decode"]["sizes"] == "1 2 4"
+
+
+def test_a_profile_counts_a_blocks_arithmetic_and_shows_the_one_that_is_off(qwen_package, monkeypatch):
+    load = eager.load
+
+    def faulty(path, device):
+        run = load(path, device)
+        return (lambda inputs: [x * 1.01 for x in run(inputs)]) if "vision_block" in path.name else run
+
+    monkeypatch.setattr(eager, "load", faulty)
+    profile = by_name(Inspection(qwen_package).profile())
+    block, patches, width = profile.pop("vision_block_at_160"), 640, VISION["hidden_size"]
+    products = patches * (4 * width**2 + 2 * width * VISION["intermediate_size"]) + 2 * patches**2 * width
+    assert block["gflop"] == pytest.approx(2 * products * VISION["depth"] / 1e9)
+    assert block["error"] == pytest.approx(0.01, rel=0.01) and all(row["error"] < 1e-5 for row in profile.values())
+
+
+def test_the_command_prints_and_draws_a_profile_that_includes_decoding(text_package, tmp_path, capsys):
+    main([str(text_package), "--profile", "--json"])
+    assert by_name(json.loads(capsys.readouterr().out)["profile"])["text_decode_one"]["calls"] >= 3
+    main([str(text_package), "--program", "prefill:16", "--plot", str(tmp_path / "graph.png")])
+    assert "cache.N" in capsys.readouterr().out and len(Image.open(tmp_path / "graph.png").getcolors(2**24)) > 2
+
+
+@pytest.mark.parametrize(
+    ("flag", "remedy"),
+    [("--program=vision", "Use prefill, decode"), ("--program=decode:3", "Use 1, 2, 4"), ("--kernel=a", "text_sample")],
+)
+def test_a_wrong_name_gets_the_right_ones(text_package, flag, remedy):
+    with pytest.raises(SystemExit, match=remedy):
+        main([str(text_package), flag])
+
+
+def test_text_in_a_table_stays_text():
+    table = Table([{"name": "<b>", "bytes": 1234}])
+    assert "<b>" not in table._repr_html_() and str(table) == "name  bytes\n<b>   1,234"
