@@ -71,6 +71,7 @@ def lower(block: Block, device: str, path: Path) -> str:
 
     settings: dict[str, object] = {
         "compile_threads": 1,  # Blocks are lowered side by side instead, as far as memory allows.
+        "cpp.dynamic_threads": True,  # Or a CPU's kernels keep the number of threads that the build had.
         "shape_padding": False,  # It would copy a weight on every call.
     }
     ops: Operators = CpuOperators(block.rows)

@@ -90,7 +90,8 @@ def read(tensors: Tensors, stem: str, scheme: Scheme) -> Codes:
 
 def dequantize(tensors: Tensors, stem: str, scheme: Scheme, device: str) -> Tensor:
     codes, scales, zeros, members = _read(tensors, stem, scheme, device)
-    return (scales[members] * (codes - zeros[members])).T
+    weight = codes.contiguous().float().sub_(zeros.float().index_select(0, members))
+    return weight.mul_(scales.index_select(0, members)).T
 
 
 def _read(tensors: Tensors, stem: str, scheme: Scheme, device: str = "cpu") -> tuple[Tensor, Tensor, Tensor, Tensor]:
