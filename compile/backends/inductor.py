@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from compile.backends import cpu_rows
 from compile.formats.cpu_int4 import CpuInt4
 from compile.formats.packed import Packed
 from compile.hardware import choose_dtype
@@ -28,9 +29,11 @@ class CpuOperators(Operators):
             if isinstance(matrix, Dense):
                 matrix = Dense(matrix.inputs, matrix.outputs, weight=matrix.weight.float())
             return super().multiply(x.float(), matrix).to(x.dtype)
+        if self.rows(x) == 1 and (row := cpu_rows.multiply_row(x[0].float(), matrix)) is not None:
+            return row[None].to(x.dtype)
         if self.rows(x) > 1 or isinstance(matrix, CpuInt4) or not isinstance(matrix, (Dense, Packed)):
             return super().multiply(x, matrix)
-        # As a sum it becomes one loop that reads the stored weight at the memory's pace. The libraries' kernels do not.
+        # As a sum it becomes one loop over the stored weight, which is faster than the libraries' kernels.
         weight = matrix.weight.float() if isinstance(matrix, Dense) else matrix.expand(slice(0, matrix.outputs))
         return (x.float() * weight).sum(1)[None].to(x.dtype)
 
@@ -71,7 +74,6 @@ def lower(block: Block, device: str, path: Path) -> str:
 
     settings: dict[str, object] = {
         "compile_threads": 1,  # Blocks are lowered side by side instead, as far as memory allows.
-        "cpp.dynamic_threads": True,  # Or a CPU's kernels keep the number of threads that the build had.
         "shape_padding": False,  # It would copy a weight on every call.
     }
     ops: Operators = CpuOperators(block.rows)
@@ -82,6 +84,8 @@ def lower(block: Block, device: str, path: Path) -> str:
         ops, remark = tuned_operators(block)
         # The C++ only launches kernels, once, into a graph. Probing the CPU's vector units would take a minute.
         settings |= {"cpp.vec_isa_ok": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
+    else:  # Without dynamic threads, kernels keep the number that the build had.
+        settings |= {"cpp.dynamic_threads": True, **cpu_rows.inductor_settings()}
     # Two builds that compile the same block at once share its files in the cache, and one may package half of one.
     with Path(cache_dir(), f"stillframe-{block.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -44,7 +44,11 @@ def machine(settings: Settings) -> str:
         if _LIBRARIES.fullmatch(found.name or "") or found.entry_points.select(group="stillframe.lower")
     }
     top = Path(__file__).parents[2]
-    code = [describe(path).xxh3 for name in ("compile", "runtime") for path in sorted((top / name).rglob("*.py"))]
+    code = [
+        describe(path).xxh3
+        for name in ("compile", "runtime")
+        for path in sorted([*(top / name).rglob("*.py"), *(top / name).rglob("*.h")])
+    ]
     lowered = os.environ.get("ATEN_CPU_CAPABILITY")
     return digest(platform.machine(), processor, lowered, [*map(_gpu, sorted(ordinals))], sorted(libraries), code)
 

@@ -37,7 +37,7 @@ class CpuInt4(Packed):
         super().__init__(inputs, parts, scheme)
         self.codes = stored(self.outputs, inputs // 2, dtype=torch.uint8)
         self.scales = stored(inputs // scheme.group, self.outputs, 2, dtype=torch.bfloat16)
-        self._block, self._neighbours = _layout()
+        self.layout = self._block, self._neighbours = _layout()
 
     def encode(self, codes: Codes) -> dict[str, Tensor]:
         convert = torch.ops.aten._convert_weight_to_int4pack_for_cpu

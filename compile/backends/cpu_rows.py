@@ -1,0 +1,45 @@
+"""One row times a stored matrix, by the C++ beside this file. The libraries' kernels and Inductor's loops are slower."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from compile.formats.cpu_int4 import CpuInt4
+from compile.formats.fp8 import Float8
+from compile.formats.integers import Integers
+from compile.models.matrix import Dense, Matrix
+
+_BF16, _INT8, _FP8, _INT4 = range(4)
+_STEP = 32
+
+
+@torch.library.custom_op("stillframe::multiply_row", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+def _multiply_row(x: Tensor, weights: Tensor, scales: Tensor, kind: int, group: int) -> Tensor:
+    raise NotImplementedError("It exists only inside a compiled block.")
+
+
+_multiply_row.register_fake(lambda x, weights, *_: x.new_empty(weights.shape[0]))
+
+
+def inductor_settings() -> dict[str, object]:
+    """Inductor writes `extern` and an operator's C declaration into the library. Ours brings its definition along."""
+    source = Path(__file__).with_suffix(".h").read_text()
+    operator = torch.ops.stillframe.multiply_row.default
+    return {"aot_inductor.custom_ops_to_c_shims": {operator: [f'"C++" {{\n{source}}}']}}
+
+
+def multiply_row(x: Tensor, matrix: Matrix) -> Tensor | None:
+    """x [inputs] → [outputs], both in FP32. None for a matrix that has no kernel here."""
+    if isinstance(matrix, Dense) and matrix.weight.dtype == torch.bfloat16 and matrix.inputs % _STEP == 0:
+        stored = matrix.weight, matrix.weight, _BF16, _STEP
+    elif isinstance(matrix, Float8):
+        stored = matrix.codes, matrix.scales, _FP8, matrix.scheme.group
+    elif isinstance(matrix, Integers) and matrix.scheme.bits == 8:
+        stored = matrix.codes, matrix.scales, _INT8, matrix.scheme.group
+    elif isinstance(matrix, CpuInt4) and matrix.layout == (_STEP, False):  # AVX2's. The others keep PyTorch's kernel.
+        stored = matrix.codes, matrix.scales, _INT4, matrix.scheme.group
+    else:
+        return None
+    y: Tensor = _multiply_row(x.contiguous(), *stored)
+    return y
