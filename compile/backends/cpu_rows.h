@@ -1,6 +1,13 @@
-// One row times a stored matrix, at the memory's pace. cpu_rows.py has Inductor compile this into a block's library.
+// A step of one token: its row times a stored matrix, at the memory's pace, and its attention.
+// cpu_rows.py has Inductor compile this into a block's library.
 // GCC's vector types make it portable. A lane takes a 32-bit word of weights, so the inputs are first dealt into one
 // plane for each of a word's weights. An integer code is masked and not shifted, and its input is scaled down to match.
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
 
 #pragma GCC push_options
 #pragma GCC optimize("O3,fp-contract=fast")
@@ -117,6 +124,63 @@ static void multiply(Kind kind, const float* x, const Words* weights, const int3
   }
 }
 
+typedef uint16_t Halves __attribute__((vector_size(16), aligned(2)));
+ALWAYS Floats eight(const float* at) { return *(const Floats*)at; }
+ALWAYS Floats eight(const uint16_t* at) { return (Floats)(__builtin_convertvector(*(const Halves*)at, Words) << 16); }
+
+// `entry` is the token's keys and values, as a place of the cache holds them: [2, KV heads, width].
+template <class Stored>
+static void attend(const float* q, const Stored* entry, Stored* cache, const int32_t* sequence, float* out, int64_t heads,
+                   int64_t kv_heads, int64_t width) {
+  const int64_t length = sequence[LENGTH], size = 2 * kv_heads * width;
+  auto place = [&](int64_t n) { return cache + (int64_t{sequence[PAGES + n / PAGE]} * PAGE + n % PAGE) * size; };
+  std::fill_n(out, heads * width, 0.0f);
+  if (length < 1) return;
+  std::copy_n(entry, size, place(length - 1));
+#pragma omp parallel
+  {
+    // A thread takes its heads together, so that it reads the cache once, and in runs.
+    const int64_t first = heads * omp_get_thread_num() / omp_get_num_threads(), shared = heads / kv_heads;
+    const int64_t count = heads * (omp_get_thread_num() + 1) / omp_get_num_threads() - first;
+    std::vector<float> scores(count * length);
+    std::vector<int64_t> starts(count);
+    for (int64_t h = 0; h < count; h++) starts[h] = (first + h) / shared * width;
+    for (int64_t n = 0; n < length; n++) {
+      const Stored* keys = place(n);
+      for (int64_t h = 0; h < count; h++) {
+        Floats sum{};
+        for (int64_t d = 0; d < width; d += LANES) sum += eight(q + (first + h) * width + d) * eight(keys + starts[h] + d);
+        scores[h * length + n] = total(sum);
+      }
+    }
+    for (int64_t h = 0; h < count; h++) {
+      float *own = &scores[h * length], peak = *std::max_element(own, own + length), gain = 1 / sqrtf(width), sum = 0;
+      for (int64_t n = 0; n < length; n++) sum += own[n] = expf(std::max((own[n] - peak) * gain, -60.0f));
+      for (int64_t n = 0; n < length; n++) own[n] /= sum;
+    }
+    for (int64_t n = 0; n < length; n++) {
+      const Stored* values = place(n) + size / 2;
+      for (int64_t h = 0; h < count; h++) {
+        const float weight = scores[h * length + n];
+        for (int64_t d = 0; d < width; d += LANES) {
+          *(Floats*)(out + (first + h) * width + d) += weight * eight(values + starts[h] + d);
+        }
+      }
+    }
+  }
+}
+
+// The tensors' addresses, and last that of a new vector of floats.
+template <size_t COUNT>
+static bool open(const AtenTensorHandle (&tensors)[COUNT], int64_t size, AtenTensorHandle* out, void** data) {
+  const int64_t stride = 1;
+  for (AtenTensorHandle tensor : tensors) {
+    if (aoti_torch_get_data_ptr(tensor, data++)) return false;
+  }
+  return !aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, out) &&
+         !aoti_torch_get_data_ptr(*out, data);
+}
+
 }  // namespace rows
 
 #undef ALWAYS
@@ -125,14 +189,28 @@ static void multiply(Kind kind, const float* x, const Words* weights, const int3
 extern "C" AOTITorchError aoti_torch_cpu_multiply_row(AtenTensorHandle x, AtenTensorHandle weights, AtenTensorHandle scales,
                                                       int64_t kind, int64_t group, AtenTensorHandle* y) {
   void* data[4];
-  int64_t outputs, inputs, stride = 1;
+  int64_t outputs, inputs;
   if (aoti_torch_get_size(weights, 0, &outputs) || aoti_torch_get_size(x, 0, &inputs) ||
-      aoti_torch_empty_strided(1, &outputs, &stride, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, y) ||
-      aoti_torch_get_data_ptr(x, data) || aoti_torch_get_data_ptr(weights, data + 1) ||
-      aoti_torch_get_data_ptr(scales, data + 2) || aoti_torch_get_data_ptr(*y, data + 3)) {
+      !rows::open({x, weights, scales}, outputs, y, data)) {
     return AOTI_TORCH_FAILURE;
   }
   rows::multiply((rows::Kind)kind, (float*)data[0], (rows::Words*)data[1], (int32_t*)data[2], (float*)data[3], outputs,
                  inputs, group);
+  return AOTI_TORCH_SUCCESS;
+}
+
+extern "C" AOTITorchError aoti_torch_cpu_attend_row(AtenTensorHandle q, AtenTensorHandle entry, AtenTensorHandle cache,
+                                                    AtenTensorHandle sequence, AtenTensorHandle* out) {
+  void* data[5];
+  int64_t heads, kv_heads, width;
+  int32_t type;
+  if (aoti_torch_get_size(q, 0, &heads) || aoti_torch_get_size(cache, 2, &kv_heads) || aoti_torch_get_size(q, 1, &width) ||
+      aoti_torch_get_dtype(cache, &type) || !rows::open({q, entry, cache, sequence}, heads * width, out, data)) {
+    return AOTI_TORCH_FAILURE;
+  }
+  auto attend = [&](auto* stored) {
+    rows::attend((float*)data[0], stored, (decltype(stored))data[2], (int32_t*)data[3], (float*)data[4], heads, kv_heads, width);
+  };
+  type == aoti_torch_dtype_float32() ? attend((float*)data[1]) : attend((uint16_t*)data[1]);
   return AOTI_TORCH_SUCCESS;
 }

@@ -1,4 +1,4 @@
-"""One row times a stored matrix, by the C++ beside this file. The libraries' kernels and Inductor's loops are slower."""
+"""A step of one token on a CPU, by the C++ beside this file. Libraries and Inductor's own loops are slower."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from compile.formats.cpu_int4 import CpuInt4
 from compile.formats.fp8 import Float8
 from compile.formats.integers import Integers
 from compile.models.matrix import Dense, Matrix
+from runtime.generation import columns as at
 
 _BF16, _INT8, _FP8, _INT4 = range(4)
 _STEP = 32
@@ -19,14 +20,21 @@ def _multiply_row(x: Tensor, weights: Tensor, scales: Tensor, kind: int, group: 
     raise NotImplementedError("It exists only inside a compiled block.")
 
 
+@torch.library.custom_op("stillframe::attend_row", mutates_args=("cache",), tags=(torch.Tag.needs_exact_strides,))
+def _attend_row(q: Tensor, entry: Tensor, cache: Tensor, sequence: Tensor) -> Tensor:
+    raise NotImplementedError("It exists only inside a compiled block.")
+
+
+_attend_row.register_fake(lambda q, *_: q.new_empty(q.numel()))
 _multiply_row.register_fake(lambda x, weights, *_: x.new_empty(weights.shape[0]))
 
 
 def inductor_settings() -> dict[str, object]:
     """Inductor writes `extern` and an operator's C declaration into the library. Ours brings its definition along."""
-    source = Path(__file__).with_suffix(".h").read_text()
-    operator = torch.ops.stillframe.multiply_row.default
-    return {"aot_inductor.custom_ops_to_c_shims": {operator: [f'"C++" {{\n{source}}}']}}
+    constants = f"namespace rows {{ constexpr int PAGE = {at.PAGE}, PAGES = {at.PAGES}, LENGTH = {at.LENGTH}; }}"
+    source = f'"C++" {{\n{constants}\n{Path(__file__).with_suffix(".h").read_text()}}}'
+    own = torch.ops.stillframe
+    return {"aot_inductor.custom_ops_to_c_shims": {own.multiply_row.default: [source], own.attend_row.default: []}}
 
 
 def multiply_row(x: Tensor, matrix: Matrix) -> Tensor | None:
@@ -43,3 +51,11 @@ def multiply_row(x: Tensor, matrix: Matrix) -> Tensor | None:
         return None
     y: Tensor = _multiply_row(x.contiguous(), *stored)
     return y
+
+
+def attend_row(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, sequences: Tensor) -> Tensor | None:
+    """`Operators.attend_paged` for one token. None for a cache that has no kernel here."""
+    if cache.dtype not in (torch.float32, torch.bfloat16) or q.shape[2] % 8:
+        return None
+    out: Tensor = _attend_row(q[0].float().contiguous(), torch.cat([k, v]).contiguous(), cache, sequences)
+    return out[None].to(q.dtype)

@@ -15,7 +15,7 @@ from compile.formats.cpu_int4 import CpuInt4
 from compile.formats.packed import Packed
 from compile.hardware import choose_dtype
 from compile.models.matrix import Dense, Matrix
-from compile.models.operators import Operators
+from compile.models.operators import Operators, Step, Turn
 from compile.tracing.blocks import Block
 from compile.tracing.buckets import FEW_ROWS
 
@@ -36,6 +36,13 @@ class CpuOperators(Operators):
         # As a sum it becomes one loop over the stored weight, which is faster than the libraries' kernels.
         weight = matrix.weight.float() if isinstance(matrix, Dense) else matrix.expand(slice(0, matrix.outputs))
         return (x.float() * weight).sum(1)[None].to(x.dtype)
+
+    def attend_paged(self, qkv: Tensor, turn: Turn, cache: Tensor, step: Step, decode: bool) -> Tensor:
+        if decode and self.rows(qkv) == 1:
+            attended = cpu_rows.attend_row(*turn.split(qkv, cache.shape[2]), cache, step.sequences)
+            if attended is not None:
+                return attended
+        return super().attend_paged(qkv, turn, cache, step, decode)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if _emulated(x):
