@@ -110,8 +110,9 @@ def _verify(selection: Selection, expected: Expectation) -> Verdict | None:
     except (StepError, PackageError) as error:
         found, doubt = None, f"the search for the block at fault failed too: {error}"
     if found and found.overflow:
-        remedy = f"Use dtype={plan.wider_dtype}." if plan.wider_dtype else "Download or train it again."
-        raise StillframeError(f"The model overflows {plan.dtype} in {found.place}, so nothing was published. {remedy}")
+        wider, dtype = plan.wider_dtype(plan.stage_of(found.block)), plan.site_of(found.block).dtype
+        remedy = f"Use dtype={wider}." if wider else "Download or train it again."
+        raise StillframeError(f"The model overflows {dtype} in {found.place}, so nothing was published. {remedy}")
     if found:
         why = f"verification failed ({symptom}). The first block to diverge is {found.place}: {found.cause}"
         stage = plan.stage_of(found.block)

@@ -80,10 +80,9 @@ class Plan(Struct, frozen=True):
         fixed, vision = fixes_text(self.stages["language"].backends), self.sites["vision"].dtype
         return Blueprint(self.config, self.processor, self.dtype, vision, self.packing, self.buckets, fixed)
 
-    @property
-    def wider_dtype(self) -> str | None:
-        """The next type to try when this one's range or precision falls short."""
-        return {"float16": "bfloat16", "bfloat16": "float32"}.get(min(site.dtype for site in self.sites.values()))
+    def wider_dtype(self, stage: str) -> str | None:
+        """The next type to try when the stage's range or precision falls short."""
+        return {"float16": "bfloat16", "bfloat16": "float32"}.get(self.sites[stage].dtype)
 
     @property
     def schemes(self) -> set[Scheme]:

@@ -90,7 +90,7 @@ class Selection:
         return Choice(backend, files, remarks, self._bindings[stage, backend], self.reasons(stage))
 
     def _remedy(self, stage: str) -> str:
-        settings, wider = self.plan.settings, self.plan.wider_dtype
+        settings, wider = self.plan.settings, self.plan.wider_dtype(stage)
         if settings.backends[stage] != "auto":
             return f"Try {settings.key(stage, 'backend')}=auto."
         return f"Try dtype={wider}." if wider else "Run python -m runtime.doctor, to check this machine's libraries."

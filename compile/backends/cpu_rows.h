@@ -1,4 +1,4 @@
-// A step of one token: its row times a stored matrix, at the memory's pace, and its attention.
+// A few rows times a stored matrix, at the memory's pace, and the attention of a single token.
 // cpu_rows.py has Inductor compile this into a block's library.
 // GCC's vector types make it portable. A lane takes a 32-bit word of weights, so the inputs are first dealt into one
 // plane for each of a word's weights. An integer code is masked and not shifted, and its input is scaled down to match.
@@ -100,27 +100,32 @@ static void int4(const Words* block, const int32_t* scales, const Floats* x, con
   for (int n = 0; n < 4; n++) ((Floats*)y)[n] = results[n];
 }
 
-static void multiply(Kind kind, const float* x, const Words* weights, const int32_t* scales, float* y, int64_t outputs,
-                     int64_t inputs, int64_t group) {
+// A weight is read from memory once, and then from the cache for each further row of x.
+static void multiply(Kind kind, const float* x, const Words* weights, const int32_t* scales, float* y, int64_t count,
+                     int64_t outputs, int64_t inputs, int64_t group) {
   const int64_t groups = inputs / group, planes = kind == BF16 ? 2 : 4, row = inputs / planes / LANES;
-  std::vector<float> dealt(inputs * (kind == INT4 ? 4 : 1)), sums(groups);
-  for (int64_t g = 0; g < groups; g++) {
+  const int64_t spread = kind == INT4 ? 4 : 1, all = count * inputs;
+  std::vector<float> dealt(all * spread), sums(count * groups);
+  for (int64_t g = 0; g < count * groups; g++) {
     for (int64_t n = 0; n < group; n++) sums[g] += x[g * group + n];
   }
-  for (int64_t n = 0; kind == INT4 && n < 4 * inputs; n++) dealt[n] = x[n / 4];
-  for (int64_t first = 0; kind != INT4 && first < inputs; first += planes * LANES) {
+  for (int64_t n = 0; kind == INT4 && n < 4 * all; n++) dealt[n] = x[n / 4];
+  for (int64_t first = 0; kind != INT4 && first < all; first += planes * LANES) {
     for (int64_t plane = 0; plane < planes; plane++) {
       float gain = kind == INT8 && plane % 2 ? 1.0f / 256 : 1;
       for (int64_t n = 0; n < LANES; n++) dealt[first + plane * LANES + n] = x[first + n * planes + plane] * gain;
     }
   }
-  const Floats* in = (const Floats*)dealt.data();
 #pragma omp parallel for
   for (int64_t n = 0; n < (kind == INT4 ? outputs / 32 : outputs); n++) {
-    if (kind == BF16) y[n] = bf16(weights + n * row, in, inputs);
-    if (kind == INT8) y[n] = int8(weights + n * row, scales + n * groups, in, sums.data(), groups, group);
-    if (kind == FP8) y[n] = fp8(weights + n * row, (const float*)scales + n / FP8_BLOCK * groups, in, groups);
-    if (kind == INT4) int4(weights + n * inputs / 2, scales + 32 * n, in, sums.data(), y + 32 * n, outputs, groups, group);
+    for (int64_t r = 0; r < count; r++) {
+      const Floats* in = (const Floats*)&dealt[r * inputs * spread];
+      float *out = y + r * outputs, *own = &sums[r * groups];
+      if (kind == BF16) out[n] = bf16(weights + n * row, in, inputs);
+      if (kind == INT8) out[n] = int8(weights + n * row, scales + n * groups, in, own, groups, group);
+      if (kind == FP8) out[n] = fp8(weights + n * row, (const float*)scales + n / FP8_BLOCK * groups, in, groups);
+      if (kind == INT4) int4(weights + n * inputs / 2, scales + 32 * n, in, own, out + 32 * n, outputs, groups, group);
+    }
   }
 }
 
@@ -186,16 +191,16 @@ static bool open(const AtenTensorHandle (&tensors)[COUNT], int64_t size, AtenTen
 #undef ALWAYS
 #pragma GCC pop_options
 
-extern "C" AOTITorchError aoti_torch_cpu_multiply_row(AtenTensorHandle x, AtenTensorHandle weights, AtenTensorHandle scales,
+extern "C" AOTITorchError aoti_torch_cpu_multiply_rows(AtenTensorHandle x, AtenTensorHandle weights, AtenTensorHandle scales,
                                                       int64_t kind, int64_t group, AtenTensorHandle* y) {
   void* data[4];
-  int64_t outputs, inputs;
-  if (aoti_torch_get_size(weights, 0, &outputs) || aoti_torch_get_size(x, 0, &inputs) ||
-      !rows::open({x, weights, scales}, outputs, y, data)) {
+  int64_t count, outputs, inputs;
+  if (aoti_torch_get_size(weights, 0, &outputs) || aoti_torch_get_size(x, 0, &count) ||
+      aoti_torch_get_size(x, 1, &inputs) || !rows::open({x, weights, scales}, count * outputs, y, data)) {
     return AOTI_TORCH_FAILURE;
   }
-  rows::multiply((rows::Kind)kind, (float*)data[0], (rows::Words*)data[1], (int32_t*)data[2], (float*)data[3], outputs,
-                 inputs, group);
+  rows::multiply((rows::Kind)kind, (float*)data[0], (rows::Words*)data[1], (int32_t*)data[2], (float*)data[3], count,
+                 outputs, inputs, group);
   return AOTI_TORCH_SUCCESS;
 }
 

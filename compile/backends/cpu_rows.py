@@ -1,4 +1,4 @@
-"""A step of one token on a CPU, by the C++ beside this file. Libraries and Inductor's own loops are slower."""
+"""A step of a few tokens on a CPU, by the C++ beside this file. Libraries and Inductor's own loops are slower."""
 
 from pathlib import Path
 
@@ -15,8 +15,8 @@ _BF16, _INT8, _FP8, _INT4 = range(4)
 _STEP = 32
 
 
-@torch.library.custom_op("stillframe::multiply_row", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
-def _multiply_row(x: Tensor, weights: Tensor, scales: Tensor, kind: int, group: int) -> Tensor:
+@torch.library.custom_op("stillframe::multiply_rows", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+def _multiply_rows(x: Tensor, weights: Tensor, scales: Tensor, kind: int, group: int) -> Tensor:
     raise NotImplementedError("It exists only inside a compiled block.")
 
 
@@ -26,7 +26,7 @@ def _attend_row(q: Tensor, entry: Tensor, cache: Tensor, sequence: Tensor) -> Te
 
 
 _attend_row.register_fake(lambda q, *_: q.new_empty(q.numel()))
-_multiply_row.register_fake(lambda x, weights, *_: x.new_empty(weights.shape[0]))
+_multiply_rows.register_fake(lambda x, weights, *_: x.new_empty(x.shape[0] * weights.shape[0]))
 
 
 def inductor_settings() -> dict[str, object]:
@@ -34,11 +34,11 @@ def inductor_settings() -> dict[str, object]:
     constants = f"namespace rows {{ constexpr int PAGE = {at.PAGE}, PAGES = {at.PAGES}, LENGTH = {at.LENGTH}; }}"
     source = f'"C++" {{\n{constants}\n{Path(__file__).with_suffix(".h").read_text()}}}'
     own = torch.ops.stillframe
-    return {"aot_inductor.custom_ops_to_c_shims": {own.multiply_row.default: [source], own.attend_row.default: []}}
+    return {"aot_inductor.custom_ops_to_c_shims": {own.multiply_rows.default: [source], own.attend_row.default: []}}
 
 
-def multiply_row(x: Tensor, matrix: Matrix) -> Tensor | None:
-    """x [inputs] → [outputs], both in FP32. None for a matrix that has no kernel here."""
+def multiply_rows(x: Tensor, matrix: Matrix) -> Tensor | None:
+    """x [T, inputs] → [T, outputs], both in FP32. None for a matrix that has no kernel here."""
     if isinstance(matrix, Dense) and matrix.weight.dtype == torch.bfloat16 and matrix.inputs % _STEP == 0:
         stored = matrix.weight, matrix.weight, _BF16, _STEP
     elif isinstance(matrix, Float8):
@@ -49,8 +49,8 @@ def multiply_row(x: Tensor, matrix: Matrix) -> Tensor | None:
         stored = matrix.codes, matrix.scales, _INT4, matrix.scheme.group
     else:
         return None
-    y: Tensor = _multiply_row(x.contiguous(), *stored)
-    return y
+    y: Tensor = _multiply_rows(x.contiguous(), *stored)
+    return y.view(x.shape[0], matrix.outputs)
 
 
 def attend_row(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, sequences: Tensor) -> Tensor | None:

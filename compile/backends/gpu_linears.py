@@ -18,6 +18,9 @@ from compile.models.operators import Norm, Operators
 from compile.timing import seconds_per_call
 from compile.tracing.blocks import Block, empty
 
+# Weights. Every layer's matrix is below it, and every head above, which is then expanded in slices.
+_MOST_EXPANDED = 128 << 20
+
 
 class Layer(NamedTuple):
     """All that a kernel's speed depends on."""
@@ -95,7 +98,18 @@ class LinearOperators(_FewRows):
         if self._rounds(x, matrix):
             return self._in_float8(x, matrix)
         if isinstance(matrix, Packed):
-            return functional.linear(x, stored.expand(*_stored(matrix), x.dtype))
+            codes, scales, kind, group = _stored(matrix)
+            assert scales is not None
+            band = matrix.outputs // scales.shape[0]  # The outputs that share a row of scales.
+            parts = [
+                functional.linear(
+                    x, stored.expand(codes[rows], scales[rows.start // band : rows.stop // band], kind, group, x.dtype)
+                )
+                for rows in (
+                    matrix.slices() if matrix.outputs * matrix.inputs > _MOST_EXPANDED else [slice(0, matrix.outputs)]
+                )
+            ]
+            return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return super().multiply(x, matrix)
 
     def _rounds(self, x: Tensor, matrix: Matrix) -> bool:

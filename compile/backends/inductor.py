@@ -29,8 +29,9 @@ class CpuOperators(Operators):
             if isinstance(matrix, Dense):
                 matrix = Dense(matrix.inputs, matrix.outputs, weight=matrix.weight.float())
             return super().multiply(x.float(), matrix).to(x.dtype)
-        if self.rows(x) == 1 and (row := cpu_rows.multiply_row(x[0].float(), matrix)) is not None:
-            return row[None].to(x.dtype)
+        most = FEW_ROWS if isinstance(matrix, Packed) or _emulated(x) else 1
+        if self.rows(x) <= most and (product := cpu_rows.multiply_rows(x.float(), matrix)) is not None:
+            return product.to(x.dtype)
         if self.rows(x) > 1 or isinstance(matrix, CpuInt4) or not isinstance(matrix, (Dense, Packed)):
             return super().multiply(x, matrix)
         # As a sum it becomes one loop over the stored weight, which is faster than the libraries' kernels.

@@ -39,9 +39,10 @@ def main(arguments: Sequence[str]) -> None:
     package = Package.open(last_built() if options.folder is None else options.folder)
     width, height = read_built_settings(package)["shapes"]["images"][0]
     console = Console(markup=False, highlight=False, soft_wrap=True)
-    if package.manifest.ordinal:
+    if package.manifest.ordinal or package.manifest.vision:
         raise StillframeError(
-            "The benchmark reads the first GPU. Rebuild with device=cuda, and choose one with CUDA_VISIBLE_DEVICES."
+            "The benchmark measures one device: the CPU or the first GPU. Rebuild both stages with device=cpu or "
+            "device=cuda, and choose a GPU with CUDA_VISIBLE_DEVICES."
         )
     if options.new_tokens and not package.manifest.limits.context:
         raise StillframeError("A score package gives one token. Leave --new-tokens out, or rebuild with workload=chat.")

@@ -100,3 +100,14 @@ def write_quantized(source, folder, declared, write, head=None):
         write_copy(source, folder / "quantized", stored, quantization_config=declared),
         write_copy(source, folder / "twin", plain, **({"tie_word_embeddings": False} if head else {})),
     )
+
+
+def mixed(stem, weight):
+    """Queries, keys and values are each packed their own way, and the layers differ."""
+    if "k_proj" in stem:
+        return None
+    bits = 8 if "v_proj" in stem or "1.mlp" in stem else 4
+    return gptq(weight, bits, 64, False, "gptq_v2", order=1 if "q_proj" in stem or stem == "lm_head" else None)
+
+
+MIXED = GPTQ | {"checkpoint_format": "gptq_v2", "sym": False, "desc_act": True, "group_size": 64}

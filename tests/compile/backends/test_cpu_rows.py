@@ -1,10 +1,9 @@
-"""The C++ for a single row, compiled once for every format, against PyTorch on the expanded weights."""
+"""The C++ for a few rows, compiled once for every format, against PyTorch on the expanded weights."""
 
-import pytest
 import torch
 from torch import nn
 
-from compile.backends import inductor
+from compile.backends import cpu_rows, inductor
 from compile.formats.cpu_int4 import CpuInt4
 from compile.formats.fp8 import Float8
 from compile.formats.integers import Integers
@@ -12,8 +11,10 @@ from compile.formats.packed import Codes
 from compile.formats.scheme import Scheme
 from compile.models.layers import Part
 from compile.models.matrix import Dense
+from compile.tracing.blocks import spec_of
 from compile.tracing.recorder import Recorder, block
 from runtime.backends.inductor import load
+from runtime.generation import columns as at
 
 OUTPUTS, INPUTS = 256, 384
 
@@ -43,25 +44,45 @@ class Products(Part):
         self.matrices = nn.ModuleList(matrices)
 
     @block("text_products")
-    def forward(self, x):
-        return [self.ops.multiply(x, matrix) for matrix in self.matrices]
+    def forward(self, x, q, entry, cache, sequences):
+        products = [self.ops.multiply(x, matrix) for matrix in self.matrices]
+        if isinstance(self.ops, inductor.CpuOperators):
+            products[1] = cpu_rows.multiply_rows(x, self.matrices[1])  # As it is in a block whose x is BF16 too.
+        return [*products, cpu_rows.attend_row(q, entry[:1], entry[1:], cache, sequences)]
 
 
-def test_every_format_gives_the_product_of_its_weights(tmp_path):
+def test_every_format_gives_the_product_of_its_weights_and_a_token_attends_to_its_pages(tmp_path, monkeypatch):
     torch.manual_seed(0)
-    weight, x = torch.randn(OUTPUTS, INPUTS), torch.randn(1, INPUTS).bfloat16().float()
+    weight = torch.randn(OUTPUTS, INPUTS)
     cases = [(Dense(INPUTS, OUTPUTS, weight=nn.Parameter(w)), w.float()) for w in (weight, weight.bfloat16())]
     cases += [float8(), *(packed(Integers, *form) for form in [(8, 32), (8, 128), (4, 64)])]
     cases += [packed(CpuInt4, 4, group) for group in (32, 128)]
     model = Products([matrix for matrix, _ in cases]).requires_grad_(False)
     weights = dict(model.named_parameters())
-    model.to_empty(device="meta")
-    recorder = Recorder(model)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Dense, "multiply", lambda self, x, _: x @ self.weight.float().T)  # Types differ in this block.
-        recorder.record("products", 1, lambda: dict(enumerate(model(recorder.input("x", "float32", 1, INPUTS)))))
+    x = torch.randn(3, INPUTS).bfloat16().float()
+    q, entry, cache = torch.randn(1, 4, 16), torch.randn(2, 2, 16).bfloat16(), torch.randn(64, 2, 2, 16).bfloat16()
+    sequences = torch.zeros(1, at.PAGES + 4, dtype=torch.int32)
+    sequences[0, at.LENGTH], sequences[0, at.PAGES : at.PAGES + 2] = 21, torch.tensor([3, 1])
+    held = torch.cat([cache[48:], cache[16:20], entry[None]]).float().permute(1, 2, 0, 3)
+
+    monkeypatch.setattr(Dense, "multiply", lambda self, x, _: x @ self.weight.float().T)  # Types differ in this block.
+    recorder = Recorder(model.to_empty(device="meta"))
+    for rows in (2, 8):
+        specs = map(spec_of, (torch.empty(rows, INPUTS), q, entry, cache, sequences))
+        inputs = [recorder.input(str(n), spec.dtype, *spec.shape) for n, spec in enumerate(specs)]
+        recorder.record("products", rows, lambda inputs=inputs: dict(enumerate(model(*inputs))))
     inductor.lower(traced := recorder.blocks["text_products"], "cpu", tmp_path / "products.pt2")
-    found = load(tmp_path / "products.pt2", "cpu")([x, *(weights[name].data for name in traced.weights)])
-    for y, (matrix, plain) in zip(found, cases, strict=True):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        run = load(tmp_path / "products.pt2", "cpu")
+        *products, attended = run([x, q, entry, cache, sequences, *(weights[name].data for name in traced.weights)])
+    finally:
+        torch.set_num_threads(threads)
+
+    for y, (matrix, plain) in zip(products, cases, strict=True):
         rounds = isinstance(matrix, CpuInt4) and matrix.layout != (32, False)  # PyTorch's kernel gives BF16.
-        assert ((y[0] - plain @ x[0]).abs() <= (4e-3 if rounds else 1e-5) * (plain.abs() @ x[0].abs())).all()
+        assert ((y - x @ plain.T).abs() <= (4e-3 if rounds else 1e-5) * (x.abs() @ plain.abs().T)).all()
+    expected = nn.functional.scaled_dot_product_attention(q[:, :, None], held[:1], held[1:], enable_gqa=True)
+    torch.testing.assert_close(attended, expected.flatten(1))
+    assert torch.equal(cache[20], entry)

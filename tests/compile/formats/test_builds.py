@@ -16,7 +16,7 @@ from runtime import Engine
 from runtime.errors import PackageError, StillframeError
 from runtime.package.folder import Package
 from tests.support import tiny
-from tests.support.quantized import FP8, GPTQ, fp8, gptq, read_weights, write_copy, write_quantized
+from tests.support.quantized import FP8, GPTQ, MIXED, fp8, gptq, mixed, read_weights, write_copy, write_quantized
 from tests.support.reference import TextTransformers, Transformers, frame, reply_error, reply_ids, user
 from tests.support.stepping import Stepper
 
@@ -30,17 +30,6 @@ def assert_generates_alike(built, reference, messages):
     reply = Stepper(built.folder).reply(messages, 16, repetition_penalty=2.0)
     ids, rows = reference.generate(messages, 16, repetition_penalty=2.0)
     assert reply_ids(reply) == ids and reply_error(reply, rows) < 1e-4
-
-
-def mixed(stem, weight):
-    """Queries, keys and values are each packed their own way, and the layers differ."""
-    if "k_proj" in stem:
-        return None
-    bits = 8 if "v_proj" in stem or "1.mlp" in stem else 4
-    return gptq(weight, bits, 64, False, "gptq_v2", order=1 if "q_proj" in stem or stem == "lm_head" else None)
-
-
-MIXED = GPTQ | {"checkpoint_format": "gptq_v2", "sym": False, "desc_act": True, "group_size": 64}
 
 
 def test_gptq_of_every_kind_at_once_generates_as_its_twin_does(original, tmp_path):
