@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import signal
 
@@ -20,9 +21,13 @@ def pytest_configure(config):
     # xdist would start with the files that have the most tests, and leave the longest, an inductor build, for the end.
     config.option.loadscopereorder = False
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
+    logging.getLogger(
+        "torch.__trace"
+    ).propagate = True  # Or pytest adds a handler, and torch renders every graph for it.
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.parent != config.rootpath / "tests")  # Those here are long too.
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -30,7 +30,7 @@ class Connection(_Protocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        cycle, in_headers = self.cycle, self._header_bytes is not None
+        cycle, in_headers = self.cycle, self._header_bytes is not None or not self.cycle
         super().data_received(data)
         if self.cycle is not cycle and self._header_timer:
             self._header_timer.cancel()

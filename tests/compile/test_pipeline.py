@@ -260,3 +260,12 @@ class TestBeforeAnySlowStep:
                 run(f"model.source={source}")
         local, fetched = (call.args[1] for call in check.call_args_list)
         assert fetched - local == pytest.approx(size, rel=0.1)
+
+
+def test_a_checkpoints_own_code_never_runs(text_checkpoint, tmp_path):
+    checkpoint = shutil.copytree(text_checkpoint, tmp_path / "checkpoint")
+    (checkpoint / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model", "AutoTokenizer": ["own.Tokenizer", None]}
+    for file in (checkpoint / "config.json", checkpoint / "tokenizer_config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": own}))
+    assert tiny.build_inline(checkpoint, tmp_path / "package").verdict.passed and not (tmp_path / "ran").exists()

@@ -1,6 +1,7 @@
-"""One real AOTInductor build for the CPU, shared by these tests."""
+"""Real AOTInductor kernels for the CPU, shared by these tests."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -8,16 +9,31 @@ import numpy as np
 import pytest
 import torch
 
+from compile import lowering
 from compile.backends.inductor import CpuOperators
 from compile.inspect import Inspection
+from compile.settings import read_settings
+from compile.survey import survey
 from compile.verify.probes import draw_picture
 from runtime import Engine
+from runtime.package.folder import describe, read_manifest, write_manifest
+from runtime.package.manifest import Kernel
 from tests.support import tiny
 
 
 @pytest.fixture(scope="module")
-def package(qwen_checkpoint, tmp_path_factory):
-    return tiny.build_inline(qwen_checkpoint, tmp_path_factory.mktemp("inductor") / "qwen", "backend=inductor").folder
+def package(qwen_checkpoint, qwen_package, tmp_path_factory):
+    """The eager package with its layers compiled. Every other block would take as long again."""
+    work = tmp_path_factory.mktemp("inductor")
+    plan = survey(read_settings(list(tiny.DEFAULTS)), qwen_checkpoint, work)
+    manifest = read_manifest(folder := shutil.copytree(qwen_package, plan.package, dirs_exist_ok=True))
+    for name in ("vision_block_at_160", "vision_block", "text_layer"):
+        file = lowering.lower(plan, "inductor", name)[0]
+        assert manifest.kernels.pop(name)
+        manifest.kernels[name], manifest.files[file] = Kernel("inductor", file), describe(folder / file)
+    manifest.bindings["inductor"] = lowering.bindings(plan, "inductor", "language")
+    write_manifest(folder, manifest)
+    return folder
 
 
 @pytest.mark.parametrize("size", [(512, 320), (288, 416)])

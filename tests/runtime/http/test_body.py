@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from runtime.http import body
 from tests.support.odd_pictures import data_url, saved, scene
@@ -114,6 +116,16 @@ def test_no_odd_value_in_any_field_gives_a_500(request, server, route):
             container, key = list(places(odd))[index]
             container[key] = value
             assert raw.post(route, json=odd).status_code in (200, 400), odd
+
+
+@pytest.mark.parametrize("route", SOUND_REQUESTS)
+@settings(max_examples=40)
+@given(edits=st.lists(st.tuples(st.floats(0, 1), st.integers(0, 4), st.binary(max_size=4)), min_size=1, max_size=3))
+def test_no_damage_to_a_bodys_bytes_gives_a_500(score_server, route, edits):
+    data = bytearray(json.dumps(SOUND_REQUESTS[route]).encode())
+    for place, lost, put in edits:
+        data[(start := int(place * len(data))) : start + lost] = put
+    assert score_server.raw.post(route, content=bytes(data)).status_code in (200, 400)
 
 
 def test_large_bodies_take_turns_and_small_ones_pass_them(responder, monkeypatch):

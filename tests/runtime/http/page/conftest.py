@@ -41,6 +41,7 @@ def tab(browser):
     """One for all tests, as each new one costs a process."""
     tab = browser.new_page()
     tab.set_default_timeout(_PATIENCE_MS)
+    tab.on("filechooser", lambda _: None)  # Catching them starts in the background, and a key press may beat that.
     return tab
 
 
