@@ -21,9 +21,7 @@ def pytest_configure(config):
     # xdist would start with the files that have the most tests, and leave the longest, an inductor build, for the end.
     config.option.loadscopereorder = False
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
-    logging.getLogger(
-        "torch.__trace"
-    ).propagate = True  # Or pytest adds a handler, and torch renders every graph for it.
+    logging.getLogger("torch.__trace").propagate = True  # Or pytest adds a handler, for which torch prints graphs.
 
 
 def pytest_collection_modifyitems(config, items):

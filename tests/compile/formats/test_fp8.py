@@ -44,9 +44,9 @@ def test_what_transformers_writes_is_read_as_transformers_reads_it(original, pac
     def write(_, weight):
         written = finegrained_fp8.Fp8Quantize(owner).convert({"m.weight": [weight]})
         codes, scales = written["m.weight"], written["m.weight_scale_inv"]
-        read = finegrained_fp8.Fp8Dequantize(owner).convert(
-            {"weight$": [codes], "weight_scale_inv": [scales]}, full_layer_name="m"
-        )
+        reader, given = finegrained_fp8.Fp8Dequantize(owner), {"weight_scale_inv": [scales]}
+        reads = (reader.convert(given | {key: [codes]}, full_layer_name="m") for key in ("weight$", "weight"))
+        read = next(read for read in reads if "m" in read)  # The key's spelling depends on the version.
         return {"weight": codes, "weight_scale_inv": scales}, read["m"]
 
     source, twin = write_quantized(
