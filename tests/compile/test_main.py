@@ -96,6 +96,7 @@ def test_a_mistake_ends_in_a_message_and_leaves_nothing(tmp_path, monkeypatch, a
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_killed_build_loses_nothing_and_the_next_clears_up(qwen_checkpoint, qwen_package, tmp_path):
     output = shutil.copytree(qwen_package, tmp_path / "artifacts/my door")
     before = Package.open(output).manifest

@@ -141,6 +141,7 @@ def test_a_backend_that_is_not_installed_says_how_to_get_it(run, monkeypatch, no
         run("vision.backend=tensorrt")
 
 
+@pytest.mark.slow
 def test_activations_that_overflow_float16_suggest_bfloat16_which_builds(run, checkpoint, output):
     def plant_outliers(weights):
         for part in ("linear_fc1", "linear_fc2"):

@@ -52,6 +52,7 @@ def test_tiles_give_transformers_ids_and_logprobs(tiled, size):
 
 
 @pytest.mark.parametrize("name", PHOTOGRAPHS)
+@pytest.mark.slow
 def test_trained_weights_agree_with_transformers_on_a_photograph(trained, name):
     engine, reference = trained
     assert reference.distance(engine, user(photograph(name), "What is in the picture?")) < 0.001

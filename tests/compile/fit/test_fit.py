@@ -41,7 +41,10 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("geometry", "camera", "qps", "budget"),
-    [(tiny.QWEN, [], 7, "410x256"), (tiny.SMOLVLM, ["shapes.images=[1280x960]"], 3, "1152x864")],
+    [
+        pytest.param(tiny.QWEN, [], 7, "410x256", marks=pytest.mark.slow),
+        (tiny.SMOLVLM, ["shapes.images=[1280x960]"], 3, "1152x864"),
+    ],
     ids=["qwen", "smolvlm"],
 )
 def test_the_printed_command_builds_what_was_measured(

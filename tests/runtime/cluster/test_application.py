@@ -30,6 +30,7 @@ with session.private_ray():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+@pytest.mark.slow
 def test_it_streams_the_engines_reply(text_package, text_engine, tmp_path):
     request = HELLO | {"temperature": 0, "max_tokens": 8}
     command = [sys.executable, "-c", DEPLOY, text_package, json.dumps(request), tmp_path / "reply"]
