@@ -59,12 +59,14 @@ def test_trained_weights_agree_with_transformers_on_a_photograph(trained, name):
 
 
 @pytest.mark.parametrize("name", PHOTOGRAPHS)
+@pytest.mark.slow
 def test_trained_weights_answer_plain_questions_rightly(trained, name):
     right = {question: choices[0] for question, choices in PHOTOGRAPHS[name].items()}
     answers = trained[0].choose_many(photograph(name), {q: sorted(choices) for q, choices in PHOTOGRAPHS[name].items()})
     assert {question: answer.choice for question, answer in answers.items()} == right
 
 
+@pytest.mark.slow
 def test_the_trained_template_and_tokenizer_take_a_conversation(trained):
     engine, reference = trained
     messages = [
