@@ -13,7 +13,7 @@ from runtime.answers.results import Answer
 from runtime.errors import InputError
 from runtime.http.budget import PixelBudget
 from runtime.watching.frames import Damage, Frame, Source
-from runtime.watching.handover import Handover
+from runtime.watching.handover import Handover, part
 
 Ask = Callable[[Image.Image], dict[str, Answer]]
 
@@ -37,7 +37,7 @@ class Answering:
 
     def __init__(self, source: Source, stop: threading.Event) -> None:
         self._source, self._stop = source, stop
-        self._pixels = PixelBudget()
+        self._pixels, self._closed = PixelBudget(), False
         self._newest: Handover[Frame | Damage] | None = None
         if source.live:
             # In two steps, so that a slow decoder skips frames too, and never leaves them waiting in the pipe.
@@ -55,13 +55,12 @@ class Answering:
             try:
                 yield from (future.result() for future in futures)
             finally:
-                self._stop.set()
-                futures.join()
+                self.close()
 
     def close(self) -> None:
-        self._stop.set()
-        if self._newest:
-            self._newest.join()
+        if not self._closed:
+            self._closed = True
+            part(self._stop)
 
     def _keep_newest(self, frames: Iterable[Frame | Damage]) -> Handover[Frame | Damage]:
         """Damage is the newest too, or a run of it would hold the source back."""

@@ -1,6 +1,7 @@
 """Runs an iterator ahead of its reader, on a thread, with a bound on what waits between them."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import Generic, TypeVar
@@ -9,7 +10,26 @@ T = TypeVar("T")
 
 POLL_SECONDS = 0.1
 """How long anything waits before it looks at `stop` again."""
-_PARTING_SECONDS = 1.0
+_PARTING_SECONDS = 2.0
+
+
+def part(stop: threading.Event) -> None:
+    """Sets `stop`, and lets each source that obeys it hang up. One stuck on a silent network is left behind."""
+    stop.set()
+    deadline = time.monotonic() + _PARTING_SECONDS
+    # Asked anew each time, as a camera that was being opened starts one more.
+    while (left := deadline - time.monotonic()) > 0 and (running := _running(stop)):
+        running[0].join(min(left, POLL_SECONDS))
+
+
+class _Filler(threading.Thread):
+    def __init__(self, fill: Callable[[], None], stop: threading.Event) -> None:
+        super().__init__(target=fill, name="stillframe-source", daemon=True)
+        self.stop = stop
+
+
+def _running(stop: threading.Event) -> list[_Filler]:
+    return [t for t in threading.enumerate() if isinstance(t, _Filler) and t.stop is stop and t.is_alive()]
 
 
 class Handover(Generic[T]):
@@ -23,8 +43,7 @@ class Handover(Generic[T]):
         self._changed = threading.Condition()
         self._ended = False
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._fill, args=(items,), name="stillframe-source", daemon=True)
-        self._thread.start()
+        _Filler(lambda: self._fill(items), stop).start()
 
     def __iter__(self) -> "Handover[T]":
         return self
@@ -38,12 +57,7 @@ class Handover(Generic[T]):
                 return self._waiting.popleft()
         if running and self._error:
             raise self._error
-        self.join()
         raise StopIteration
-
-    def join(self) -> None:
-        """After `stop`, lets the source hang up. One that is stuck in FFmpeg, on a silent network, is left behind."""
-        self._thread.join(_PARTING_SECONDS)
 
     def _fill(self, items: Iterator[T]) -> None:
         try:

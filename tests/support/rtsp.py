@@ -45,7 +45,8 @@ class _Connection(socketserver.StreamRequestHandler):
                 if select.select([self.request], [], [], 1 / _RATE)[0] and not self.answer():
                     return
                 if self.frames and self.server.state == "up":
-                    self.send_frame(number)
+                    with contextlib.suppress(OSError):  # A client that has gone may have left a last request.
+                        self.send_frame(number)
 
     def answer(self):
         if not (first := self.rfile.read(1)):

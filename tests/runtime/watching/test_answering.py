@@ -75,3 +75,24 @@ def test_a_fault_in_a_frame_spares_the_rest_and_one_in_the_questions_does_not(st
     assert next(results) == Damage("Frame 1: Too long.") and next(results).number == 0
     with pytest.raises(InputError, match="Too long"):
         next(results)
+
+
+def test_closing_waits_for_the_source_to_hang_up_though_a_frame_is_being_decoded(stop):
+    decoding, hung_up = threading.Event(), threading.Event()
+
+    class Slow(Frame):
+        def open(self):
+            decoding.set()
+            stop.wait()
+
+    def camera():
+        try:
+            yield from itertools.repeat(Slow(0, b""))
+        finally:
+            time.sleep(0.2)
+            hung_up.set()
+
+    answering = Answering(Source(camera(), live=True), stop)
+    assert decoding.wait(60)
+    answering.close()
+    assert hung_up.is_set()
