@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from compile.overrides import CONF, presets, read_settings
 from compile.pipeline import build
 from compile.progress import Progress
 from compile.publish import note_last_built
 from compile.report import report, short
-from compile.settings import CONF, presets, read_settings
 from runtime.command import command
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 import yaml
@@ -10,7 +11,7 @@ from compile.plan import Choice, Plan
 from compile.publish import BLUEPRINT, CONFIG, KERNELS, WEIGHTS
 from compile.tracing.buckets import MIN_PREFIX
 from compile.verify.verdict import Verdict
-from runtime.package.folder import MANIFEST, VERIFICATION, describe, write_manifest
+from runtime.package.folder import MANIFEST, VERIFICATION, Package, describe, write_manifest
 from runtime.package.manifest import FORMAT, Apart, File, Kernel, Limits, Manifest
 
 
@@ -73,3 +74,8 @@ class Assembler:
         for path in set((folder / KERNELS).iterdir()) - chosen:
             path.unlink()
         return self.write(choices, verdict.shortest_prefix)
+
+
+def read_built_settings(package: Package) -> dict[str, Any]:
+    """The settings that built the package."""
+    return dict(yaml.safe_load(package.path(CONFIG).read_text("utf-8")))

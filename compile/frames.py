@@ -1,36 +1,34 @@
 """A folder of the user's own camera frames, and the question that they ask about each."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from compile.plan import Plan
 from compile.settings import Prompt
 from runtime.answers.choices import Question
 from runtime.answers.deciding import decide
 from runtime.errors import InputError, StillframeError
+from runtime.inputs.listing import list_pictures
 from runtime.inputs.messages import Message
 from runtime.inputs.pictures import PictureSource, open_picture
 from runtime.inputs.prompts import Prompter
 from runtime.package.folder import Package
 from runtime.scoring.job import Job, Scores
 
-_SUFFIXES = {".jpg", ".jpeg", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"}
-
 
 def list_frames(folder: str) -> list[Path]:
-    """The pictures in a folder and below it, by name. Hidden files, such as macOS's `._a.jpg`, are not pictures."""
+    """The pictures in a folder and below it, by name."""
     root = Path(folder).expanduser().absolute()
     if not root.is_dir():
         raise StillframeError(f"frames={folder} is not a folder. Name one that holds your pictures.")
-    found = [path for path in sorted(root.rglob("*")) if path.suffix.lower() in _SUFFIXES and path.is_file()]
-    found = [path for path in found if not any(part.startswith(".") for part in path.relative_to(root).parts)]
+    found, _, unread = list_pictures(root)
+    if unread:
+        raise StillframeError(f"{unread[0]} Move it out of frames={folder}, or let this user read it.")
     if not found:
         raise StillframeError(f"frames={folder} holds no JPEG, PNG, WebP, BMP, TIFF or GIF picture. Name another.")
-    return found
+    return [root / name for name in found]
 
 
 def spread(frames: Sequence[Path], most: int) -> list[Path]:
@@ -52,13 +50,6 @@ def rehearse(plan: Plan, frames: Sequence[Path]) -> None:
 def score_nothing(job: Job) -> Scores:
     """Stands in for a model, where only the request matters."""
     return Scores([np.zeros(len(query.wanted or ())) for query in job.queries])
-
-
-def encode_jpeg(picture: Image.Image) -> bytes:
-    """As a camera would."""
-    file = io.BytesIO()
-    picture.save(file, "JPEG", quality=90)
-    return file.getvalue()
 
 
 def ask_about(frame: PictureSource, prompt: Prompt) -> tuple[list[Message], list[Question]]:

@@ -1,7 +1,6 @@
 """Settles the device and the type, and refuses a build that cannot fit."""
 
 import os
-import platform
 import re
 import shutil
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import torch
 
 from compile.settings import Settings
-from runtime.board.system import is_jetson
+from runtime.board.system import is_jetson, read_processor
 from runtime.errors import StillframeError
 from runtime.memory import available_bytes, gigabytes
 from runtime.package.manifest import Site
@@ -48,8 +47,7 @@ def choose_dtype(wanted: str, device: str) -> str:
 def device_name(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
-    name = re.search(r"model name\s*: (.*)", _cpuinfo())
-    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads"
+    return f"{read_processor()}, {torch.get_num_threads()} threads"
 
 
 def check_memory(device: str, needed: int, remedy: str = "") -> None:

@@ -20,9 +20,10 @@ from compile.settings import Settings, source_name
 from compile.tracing.blocks import Block
 from compile.tracing.buckets import Buckets, choose_buckets
 from compile.tracing.programs import record_programs
+from runtime.backends import BUILT_IN
 from runtime.board.system import is_jetson
 from runtime.errors import StillframeError
-from runtime.execution.executor import cache_remedy, working_bytes
+from runtime.execution.needs import cache_remedy, working_bytes
 from runtime.package.folder import TEMPLATE, TOKENIZER
 from runtime.package.manifest import Layout, Model, Program, Site
 
@@ -176,7 +177,7 @@ def _usable(settings: Settings, stage: str, device: str, packed: bool) -> tuple[
         if obstacle := unfit(wanted) or backends.find(wanted).obstacle(device):
             raise StillframeError(f"The {wanted} backend cannot be used: {obstacle}. Or use {key}=auto.")
         return (wanted,), {}
-    found = {name: unfit(name) or backends.find(name).obstacle(device) for name in backends.BUILT_IN}
+    found = {name: unfit(name) or backends.find(name).obstacle(device) for name in BUILT_IN}
     return tuple(name for name in found if not found[name]), {name: why for name, why in found.items() if why}
 
 

@@ -1,6 +1,8 @@
 """How commands start each other, and how they end: an expected failure becomes a message and an exit status."""
 
+import contextlib
 import functools
+import resource
 import sys
 from collections.abc import Callable, Sequence
 
@@ -28,3 +30,9 @@ def module_command(module: str) -> list[str]:
     """As `python -m`, with this process's import path: a runtime.py in the working folder would shadow ours."""
     run = f"import runpy; runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
     return [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {run}"]
+
+
+def allow_many_files() -> None:
+    """The usual limit of 1,024 is too low for the sockets of a large batch and its queue."""
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -4,13 +4,13 @@ import contextlib
 import copy
 import queue
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, cast
 
 from runtime.answers.choices import Question
 from runtime.answers.results import Answer, Delta, Reply
 from runtime.errors import InputError, StillframeError
-from runtime.generation.pending import Pending
 from runtime.inputs.messages import Message, Part, parse_messages
 from runtime.inputs.pictures import PictureSource, open_picture
 from runtime.responder import Responder
@@ -90,7 +90,7 @@ class Engine:
         checked = self._responder.options(options)
         pending = self._responder.chat(parse_messages(messages), checked)
         try:
-            return pending.reply.result()
+            return pending.result()
         finally:
             pending.cancel()  # After Ctrl-C, the reply would run on.
 
@@ -101,18 +101,18 @@ class Engine:
             raise InputError("conversations must be a list, each of whose items is a list of messages.")
         # A batch runs and another stands ready. More would only hold their pictures in memory.
         window = 2 * self._responder.slots
-        pendings: dict[int, Pending] = {}
+        pendings: dict[int, Future[Reply]] = {}
         replies: dict[int, Reply] = {}
         ended: queue.SimpleQueue[int] = queue.SimpleQueue()
 
         def start(index: int, messages: Conversation) -> None:
             with _naming(index):
                 pendings[index] = self._responder.chat(parse_messages(messages), checked)
-            pendings[index].reply.add_done_callback(lambda _: ended.put(index))
+            pendings[index].add_done_callback(lambda _: ended.put(index))
 
         def collect(index: int) -> None:
             with _naming(index):
-                replies[index] = pendings.pop(index).reply.result()
+                replies[index] = pendings.pop(index).result()
 
         try:
             for index, messages in enumerate(conversations):
@@ -144,13 +144,13 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _follow(self, pending: Pending, deltas: "queue.SimpleQueue[Delta | None]") -> Iterator[Delta | None]:
+    def _follow(self, pending: Future[Reply], deltas: "queue.SimpleQueue[Delta | None]") -> Iterator[Delta | None]:
         """A method, so that a stream keeps its engine from being collected."""
         try:
-            pending.reply.add_done_callback(lambda _: deltas.put(None))
+            pending.add_done_callback(lambda _: deltas.put(None))
             yield None
             yield from iter(deltas.get, None)
-            pending.reply.result()
+            pending.result()
         finally:
             pending.cancel()
 

@@ -19,3 +19,8 @@ class PackageError(StillframeError):
 
 class NumericError(StillframeError):
     """The model's arithmetic overflowed, so there is no answer."""
+
+
+def install_extra(name: str) -> str:
+    """The remedy for a missing extra. It names the folder, as the name on PyPI is not this project's."""
+    return f"In Stillframe's folder, run: pip install '.[{name}]'"

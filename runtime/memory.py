@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _LARGE_MAPPING = 16 << 20
+_M_ARENA_MAX = -8
 
 
 def available_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -45,3 +46,9 @@ def unmap_idle_code() -> None:
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+
+
+def share_one_heap() -> None:
+    """Call before starting threads. glibc gives each a heap of its own otherwise, which keeps what that one freed."""
+    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
+        configure(_M_ARENA_MAX, 1)

@@ -5,6 +5,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,6 @@ from runtime.execution.executor import Executor
 from runtime.generation import columns as at
 from runtime.generation import sequence
 from runtime.generation.generator import Generator
-from runtime.generation.pending import Pending
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.messages import Message
 from runtime.inputs.prompts import Prompt, Prompter
@@ -112,8 +112,8 @@ class Responder:
         options: Options,
         listener: Listener | None = None,
         ticket: Ticket | None = None,
-    ) -> Pending:
-        """Starts the model's next turn."""
+    ) -> Future[Reply]:
+        """Starts the model's next turn. Any thread may cancel it, which frees its slot and pages at the next step."""
         prompter = self.prompter
         picture, (prompt,) = prompter.build([messages], options.chat_template_kwargs, options.mm_processor_kwargs)
         thinking = thinking_after(prompt.ids.tolist(), prompter.tokenizer, prompter.template_thinks)
@@ -125,7 +125,7 @@ class Responder:
         options: Options,
         listener: Listener | None = None,
         ticket: Ticket | None = None,
-    ) -> Pending:
+    ) -> Future[Reply]:
         """Starts to continue a text, with no template."""
         return self._start(None, self.prompter.build_text(prompt), Thinking.NEVER, options, listener, ticket)
 
@@ -162,8 +162,8 @@ class Responder:
         options: Options,
         listener: Listener | None,
         ticket: Ticket | None,
-    ) -> Pending:
-        tokenizer, sampling, pending = self.prompter.tokenizer, options.sampling, Pending()
+    ) -> Future[Reply]:
+        tokenizer, sampling, pending = self.prompter.tokenizer, options.sampling, Future[Reply]()
         room = max(self.manifest.limits.context - len(prompt), 1)
         limit = min(options.max_tokens or room, room)
         transcript = Transcript(tokenizer, options, self.manifest.model.end_tokens, limit, thinking)
@@ -171,7 +171,7 @@ class Responder:
             guide = self._guides.start(options.response_format, thinking) if options.response_format else None
             read = functools.partial(self._read, transcript, sampling.top_logprobs, listener)
             media = sequence.Media(picture)
-            reply = sequence.Sequence(prompt, media, read, limit, sampling, guide, future=pending.reply, ticket=ticket)
+            reply = sequence.Sequence(prompt, media, read, limit, sampling, guide, future=pending, ticket=ticket)
             self._submit(reply, picture, ticket)
             return pending
 
@@ -182,7 +182,7 @@ class Responder:
         delta = transcript.add(token, float(logprobs[token]), top, usage)
         if listener:
             listener(delta)
-        pending.reply.set_result(transcript.reply(usage))
+        pending.set_result(transcript.reply(usage))
         return pending
 
     def _read(

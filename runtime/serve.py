@@ -11,7 +11,6 @@ from pathlib import Path
 from runtime import memory
 from runtime.command import command
 from runtime.errors import StillframeError
-from runtime.http.budget import share_one_heap
 from runtime.http.log import logging_to_stderr
 from runtime.http.process import server_parser, settle, take_port
 from runtime.http.server import Server
@@ -38,7 +37,7 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     settings = read_flags(options)
 
-    share_one_heap()
+    memory.share_one_heap()
     with take_port(options, settings) as listener:
         folder = _find(options.package)
         print(f"Loading {folder}", flush=True)

@@ -15,8 +15,8 @@ from runtime.answers.choices import Question
 from runtime.command import command
 from runtime.engine import Engine
 from runtime.errors import InputError
-from runtime.http.budget import share_one_heap
 from runtime.inputs.layouts.text import TextLayout
+from runtime.memory import share_one_heap
 from runtime.responder import Responder
 from runtime.watching.answering import Answering, Sighting
 from runtime.watching.ending import ending

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from compile.settings import read_settings
+from compile.overrides import read_settings
 from tests.support.clips import clip, moving
 from tests.support.reference import frame
 from tests.support.serving import serving

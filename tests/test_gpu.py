@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from compile import backends
 from compile.inspect import Inspection
+from compile.overrides import read_settings
+from compile.pictures import draw_picture
 from compile.pipeline import build
 from compile.progress import Progress
-from compile.settings import read_settings
-from compile.verify.probes import draw_picture
 from runtime import Engine
 from runtime.package.folder import read_manifest, write_manifest
 from tests.support import tiny

@@ -3,9 +3,9 @@
 import pytest
 
 from compile import backends
+from compile.overrides import read_settings
 from compile.pipeline import build
 from compile.progress import Progress
-from compile.settings import read_settings
 from runtime import Engine
 from tests.support import tiny
 from tests.support.reference import Transformers, frame, reply_ids, user

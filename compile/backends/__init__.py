@@ -5,13 +5,11 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
+from runtime.backends import BUILT_IN
 from runtime.errors import StillframeError
 
 if TYPE_CHECKING:
     from compile.tracing.blocks import Block
-
-# In the order that `auto` tries them.
-BUILT_IN = ("tensorrt", "inductor", "eager")
 
 
 class Backend(Protocol):

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from compile.tracing.blocks import Block
+from runtime.errors import install_extra
 
 SUFFIX = ".zip"
 GENERATES = UNPACKS = False
@@ -20,10 +21,7 @@ def obstacle(device: str) -> str | None:
         return "it needs an NVIDIA GPU, and this build is for the CPU"
     for choices in (["torch_tensorrt"], ["tensorrt", "tensorrt_rtx"], ["cuda.bindings"]):
         if not any(importlib.util.find_spec(name.split(".")[0]) and importlib.util.find_spec(name) for name in choices):
-            return (
-                f"{choices[0]} is not installed. In Stillframe's folder, run: pip install '.[tensorrt]' "
-                "(on a Jetson, follow docs/jetson.md)"
-            )
+            return f"{choices[0]} is not installed. {install_extra('tensorrt')} (on a Jetson, follow docs/jetson.md)"
     return None
 
 

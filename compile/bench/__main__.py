@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 from rich.console import Console
 
+from compile.assemble import read_built_settings
 from compile.bench.engines import ENGINES, run_engines, step
 from compile.bench.generation.trial import NEW_TOKENS, plan_trial
 from compile.bench.generation.trial import Trial as GenerationTrial
@@ -18,7 +19,7 @@ from compile.bench.traffic import tables as traffic_tables
 from compile.bench.traffic.runs import run_rates
 from compile.bench.traffic.trial import Size, plan_offers
 from compile.bench.traffic.trial import Trial as TrafficTrial
-from compile.bench.trial import Trial, read_built_settings
+from compile.bench.trial import Trial
 from compile.progress import Progress
 from runtime import memory
 from runtime.command import command

@@ -11,12 +11,13 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from compile.assemble import read_built_settings
 from compile.bench.flops import count_weights
 from compile.bench.load import repeat, warm_up
 from compile.bench.meters import Meter, gpu_gauge
 from compile.bench.requests import user_turn
 from compile.bench.results import Measured
-from compile.bench.trial import Trial, read_built_settings
+from compile.bench.trial import Trial
 from compile.checkpoints import random
 from compile.checkpoints.description import read_config
 from compile.checkpoints.source import fetch_description, fetch_weights

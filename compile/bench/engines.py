@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import platform
-import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -21,9 +19,8 @@ from compile.children import Children
 from compile.progress import Progress
 from compile.steps import Step
 from runtime.board.driver import CudaError, open_driver
-from runtime.board.kernel_files import read_text
 from runtime.board.sensors import read_sensors
-from runtime.board.system import is_jetson, read_board
+from runtime.board.system import is_jetson, read_board, read_processor
 from runtime.errors import StillframeError
 from runtime.memory import available_bytes, gigabytes
 from runtime.package.folder import Package
@@ -114,8 +111,7 @@ def describe_setting(package: Package, duration: float) -> dict[str, Any]:
 def _hardware(device: str) -> str:
     if is_jetson():
         return read_board().name
-    found = re.search(r"model name\s*: (.*)", read_text(Path("/proc/cpuinfo")) or "")
-    processor = f"{found[1] if found else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+    processor = f"{read_processor()}, {len(os.sched_getaffinity(0))} cores"
     with contextlib.suppress(CudaError):  # Each engine will report a broken driver.
         if device == "cuda" and (driver := open_driver()):
             return f"{driver.describe().name} ({processor})"

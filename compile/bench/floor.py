@@ -9,8 +9,8 @@ from compile.bench.flops import count_flops, weight_shapes
 from compile.bench.results import Floor
 from compile.bench.trial import Trial
 from compile.hardware import choose_dtype
+from runtime.board.rate import LARGE_GPU
 
-_LARGE_GPU = 64  # multiprocessors
 _WARM_UP, _PRODUCTS = 3, 10
 
 
@@ -34,7 +34,7 @@ def product_rate(device: str, dtype: str) -> tuple[float, int]:
 
 
 def is_large_gpu(device: str) -> bool:
-    return device == "cuda" and torch.cuda.get_device_properties("cuda").multi_processor_count >= _LARGE_GPU
+    return device == "cuda" and torch.cuda.get_device_properties("cuda").multi_processor_count >= LARGE_GPU
 
 
 def _seconds_per_product(device: str, dtype: str, size: int, ramp: float) -> float:

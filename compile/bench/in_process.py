@@ -41,7 +41,7 @@ class _TimedResponder(Responder):
         # The prompter would decode them itself, where that could not be timed apart.
         messages = [Message("user", tuple(p if isinstance(p, str) else open_picture(p) for p in parts))]
         decoded = time.perf_counter()
-        usage = self.decide(messages, questions)[1] if questions else self.chat(messages, _ONE).reply.result().usage
+        usage = self.decide(messages, questions)[1] if questions else self.chat(messages, _ONE).result().usage
         seconds = self._latest.scores.seconds
         stages = {"decode": decoded - start, "prepare": self._latest.prepared - decoded}
         return stages | {"device": sum(seconds.values())} | {f"device.{kind}": s for kind, s in seconds.items()}, usage

@@ -4,8 +4,7 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from compile.frames import encode_jpeg
-from compile.verify.probes import draw_picture
+from compile.pictures import draw_picture, encode_jpeg
 from runtime.errors import StillframeError
 from runtime.inputs.messages import Message
 from runtime.inputs.pictures import open_picture

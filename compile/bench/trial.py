@@ -4,11 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from compile.bench.requests import Requests
 from compile.bench.results import Report
-from compile.publish import CONFIG
 from runtime.package.folder import Package
 
 
@@ -23,11 +20,6 @@ class Trial:
     def begin(self, **setting: Any) -> Report:
         asked = self.requests
         return Report(**setting, image=asked.size, image_tokens=asked.image_tokens, text_tokens=asked.text_tokens)
-
-
-def read_built_settings(package: Package) -> dict[str, Any]:
-    """The settings that built the package."""
-    return dict(yaml.safe_load(package.path(CONFIG).read_text("utf-8")))
 
 
 def weight_bytes(package: Package) -> int:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from compile.cache.keys import package_key
 from compile.cache.store import Entry
+from compile.overrides import read_settings
 from compile.pipeline import build
 from compile.progress import Progress
 from compile.report import report
-from compile.settings import read_settings
 from runtime.errors import PackageError, StillframeError
 from runtime.package.folder import Package
 

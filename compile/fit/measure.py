@@ -1,17 +1,14 @@
 """Runs the trial package as each rung's own would run: for its rate, and for its answers."""
 
-import itertools
-import threading
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from compile.bench.load import repeat
 from compile.fit.ladder import Rung, Size
-from compile.frames import ask_about, encode_jpeg
+from compile.frames import ask_about
+from compile.pictures import draw_picture, encode_jpeg
 from compile.settings import Prompt
-from compile.verify.probes import draw_picture
 from runtime.answers.results import Answer, Usage
 from runtime.board.kernel_files import ROOT
 from runtime.board.sensors import Sensors, read_sensors
@@ -53,35 +50,15 @@ class Meter:
 
     def rate(self, rung: Rung, seconds: float) -> Rate:
         """From JPEG bytes to answer."""
-        counted = sustain(lambda n: self.ask(rung, self.jpegs[n % len(self.jpegs)]), seconds)
-        return Rate(*counted, read_sensors(self.root) if is_jetson(self.root) else None)
 
+        def ask(n: int) -> dict[str, float]:
+            self.ask(rung, self.jpegs[n % len(self.jpegs)])
+            return {}
 
-def sustain(
-    ask: Callable[[int], object], seconds: float, clock: Callable[[], float] = time.perf_counter
-) -> tuple[int, float]:
-    """Keeps requests under way. Returns how many were answered, and in how long, once each thread had warmed up."""
-    numbers, ends, stop = itertools.count(), list[float](), threading.Event()
-
-    def work() -> None:
-        try:
-            while not stop.is_set():
-                number = next(numbers)
-                if number >= THREADS + MIN_REQUESTS and ends[-1] - ends[THREADS - 1] >= seconds:
-                    return
-                ask(number)
-                ends.append(clock())
-        finally:
-            stop.set()
-
-    with ThreadPoolExecutor(THREADS) as pool:
-        try:
-            for worker in [pool.submit(work) for _ in range(THREADS)]:
-                worker.result()
-        finally:
-            stop.set()
-    ends.sort()
-    return len(ends) - THREADS, ends[-1] - ends[THREADS - 1]
+        ask(0)  # The first at a new size builds its position tables.
+        run = repeat(ask, seconds, THREADS, MIN_REQUESTS + 1)
+        counted = run.requests - 1  # From the first answer on.
+        return Rate(counted, counted / run.qps, read_sensors(self.root) if is_jetson(self.root) else None)
 
 
 def camera_jpegs(camera: Size, frames: Sequence[Path]) -> list[bytes]:

@@ -11,7 +11,8 @@ from pathlib import Path
 import msgspec
 
 from compile.frames import list_frames
-from compile.settings import Prompt, Settings, read_settings
+from compile.overrides import read_settings
+from compile.settings import Prompt, Settings
 from runtime.errors import StillframeError
 from runtime.inputs.pictures import open_picture
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from runtime.package.manifest import Program, Spec
+from runtime.package.manifest import Program, Spec, is_temporary
 
 
 @dataclass
@@ -32,7 +32,7 @@ def fold(program: Program, weights: Mapping[str, Spec]) -> list[Node]:
         node.calls += 1
         node.weights |= {name: weights[name] for name in call.inputs if name in weights}
         node.reads |= {name for name in call.inputs if name not in weights and name not in makers}
-        node.writes |= {name for name in call.outputs if not name.startswith("%")}
+        node.writes |= {name for name in call.outputs if not is_temporary(name)}
         for maker in {makers[name] for name in call.inputs if name in makers}:
             node.sources[maker] = [program.values[name] for name in call.inputs if makers.get(name) == maker]
         makers |= dict.fromkeys(call.outputs, call.kernel)

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 import msgspec
 from torch.utils.flop_counter import FlopCounterMode
 
+from compile.assemble import read_built_settings
 from compile.bench.floor import product_rate
 from compile.bench.generation.floor import read_rates
-from compile.bench.trial import read_built_settings
 from compile.models.operators import Operators
+from compile.pictures import draw_picture
 from compile.plan import Blueprint
 from compile.publish import BLUEPRINT
 from compile.survey import trace
 from compile.timing import seconds_per_call
 from compile.tracing.blocks import empty, spec_of
 from compile.verify.comparing import WRITTEN, Comparing, Comparison
-from compile.verify.probes import draw_picture
 from compile.verify.running import run_case
 from compile.verify.verdict import Case
 from runtime.execution.executor import Executor

@@ -5,9 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from PIL import Image, ImageDraw
-
+from compile.pictures import draw_picture
 from compile.plan import Plan
 from runtime.generation.columns import PAGE
 from runtime.inputs.layouts.qwen3_vl import VISION_END, VISION_START, Qwen3VLLayout
@@ -44,18 +42,6 @@ class Probe:
     picture: Picture | None
     prompt: Prompt
     requests: Sequence[Request]
-
-
-def draw_picture(width: int, height: int, seed: int = 0) -> Image.Image:
-    """Gradients, hard edges and a sensor's noise."""
-    random = np.random.default_rng(seed)
-    image = Image.fromarray(random.integers(0, 256, (3, 4, 3), np.uint8)).resize((width, height))
-    pen = ImageDraw.Draw(image)
-    for n in range(12):
-        box = np.sort(random.random((2, 2)), 0) * (width, height)
-        (pen.ellipse if n % 2 else pen.rectangle)(box.ravel().tolist(), tuple(random.integers(0, 256, 3).tolist()))
-    noise = random.integers(-6, 7, (height, width, 3), np.int16)
-    return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8))
 
 
 def make_probes(plan: Plan, prompter: Prompter) -> Iterator[Probe]:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from runtime.errors import InputError
-
-MAX_TOP_LOGPROBS = 20
+from runtime.generation.columns import COLD, MAX_TOP
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Sampling:
         check_number("top_k", self.top_k, -1, whole=True)
         check_number("min_p", self.min_p, 0, 1)
         check_number("seed", 0 if self.seed is None else self.seed, -(2**63), 2**64 - 1, whole=True)
-        check_number("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS, whole=True)
+        check_number("top_logprobs", self.top_logprobs, 0, MAX_TOP, whole=True)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
@@ -77,16 +76,23 @@ def likeliest(logprobs: np.ndarray, count: int) -> list[int]:
 
 
 def sample(logprobs: np.ndarray, sampling: Sampling) -> int:
-    """Applies the bias, the temperature, top-k, top-p and min-p, in transformers' order, and draws."""
+    """Applies the bias, and draws a first token."""
     if sampling.logit_bias:
         logprobs = logprobs.copy()
         logprobs[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-    if sampling.temperature < 1e-5:
-        return int(logprobs.argmax())
+    chance = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64).random()
+    return choose_token(logprobs, chance, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
 
-    order = np.argsort(-logprobs)[: min(sampling.top_k, len(logprobs)) if sampling.top_k > 0 else None]
-    weights = np.exp((logprobs[order] - logprobs[order[0]]).astype(np.float64) / sampling.temperature)
-    total = weights.cumsum()
-    kept = min(int(total.searchsorted(sampling.top_p * total[-1])) + 1, int((weights >= sampling.min_p).sum()))
-    draw = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64).random()
-    return int(order[total.searchsorted(draw * total[kept - 1])])
+
+def choose_token(scores: np.ndarray, chance: float, temperature: float, top_k: int, top_p: float, min_p: float) -> int:
+    """Top-k, top-p and min-p, in transformers' order, keep all who tie at their edge. `chance` falls among the ids."""
+    if temperature < COLD or top_k == 1 or top_p == 0:
+        return int(scores.argmax())
+    ids = np.flatnonzero(scores >= (np.partition(scores, -top_k)[-top_k] if 0 < top_k < len(scores) else -np.inf))
+    weights, least = np.exp((scores[ids] - scores.max()).astype(np.float64) / temperature), min_p
+    if top_p < 1:
+        # The lighter ones cannot add up to the share that is left out, so they need no sorting.
+        heavy = np.sort(weights[weights >= (1 - top_p) * weights.mean()])[::-1]
+        least = max(least, heavy[min(heavy.cumsum().searchsorted(top_p * weights.sum()), len(heavy) - 1)])
+    running = np.where(weights >= least, weights, 0).cumsum()
+    return int(ids[running.searchsorted(chance * running[-1], "right")])

@@ -7,8 +7,9 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from runtime.errors import StillframeError
+from runtime.errors import StillframeError, install_extra
 
+# In the order that `auto` tries them.
 BUILT_IN = ("tensorrt", "inductor", "eager")
 
 
@@ -49,8 +50,6 @@ def find(name: str) -> Backend:
         for entry in entry_points(group="stillframe.load", name=name):
             return cast(Backend, entry.load())
     except ImportError as error:
-        remedy = "pip install '.[tensorrt]'" if name == "tensorrt" else "python -m runtime.doctor"
-        raise StillframeError(
-            f"The {name} backend is not installed ({error}). In Stillframe's folder, run: {remedy}"
-        ) from None
+        remedy = install_extra(name) if name == "tensorrt" else "Run: python -m runtime.doctor"
+        raise StillframeError(f"The {name} backend is not installed ({error}). {remedy}") from None
     raise StillframeError(f"The package needs the backend {name!r}. Install the distribution that provides it.")

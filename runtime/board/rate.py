@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from runtime.board.cublas import open_product
 from runtime.board.driver import CudaError, Driver
 
-_LARGE_GPU = 64  # multiprocessors; a smaller GPU is filled by matrices that take a quarter of the memory
+LARGE_GPU = 64  # multiprocessors; a smaller GPU is filled by matrices that take a quarter of the memory
 _QUEUED = 10  # products between waits, so that a fast GPU never idles
 _CHECKED = 64  # elements of the result
 
@@ -28,7 +28,7 @@ class Rate:
 def measure_gpu_rate(driver: Driver, size: int | None = None, seconds: float = 1.5) -> Rate:
     """Times cuBLAS in FP16 for `seconds`, after as long a warm-up, because a Jetson's clocks take a second to ramp."""
     gpu = driver.describe()
-    size = size or (8192 if gpu.multiprocessors >= _LARGE_GPU else 4096)
+    size = size or (8192 if gpu.multiprocessors >= LARGE_GPU else 4096)
     x, weight = (_random_matrix(size, seed).astype(np.float16) for seed in (0, 1))
     last_row = np.empty(size, np.float16)
     with driver.context(), open_product(gpu.cuda[0]) as multiply, contextlib.ExitStack() as stack:

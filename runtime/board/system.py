@@ -74,3 +74,9 @@ def read_memory(root: Path = ROOT) -> Memory:
         return Memory(*(int(kibibytes[key]) * 1024 for key in ("MemTotal", "MemAvailable", "MemFree")))
     memory = psutil.virtual_memory()
     return Memory(memory.total, memory.available, memory.free)
+
+
+def read_processor(root: Path = ROOT) -> str:
+    """The CPU's name, or on Arm its architecture."""
+    found = re.search(r"model name\s*: (.*)", read_text(root / "proc/cpuinfo") or "")
+    return found[1] if found else platform.machine()

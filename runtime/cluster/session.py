@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from unittest import mock
 from urllib.parse import urlsplit
 
-from runtime.errors import StillframeError
+from runtime.errors import StillframeError, install_extra
 
 # Ray reads these as it is imported.
 _ENVIRONMENT = {
@@ -36,7 +36,7 @@ def import_ray(private: bool) -> None:
         import ray.serve  # noqa: F401
     except ImportError as error:
         cause = str(error).partition(". ")[0]
-        raise StillframeError(f"Ray Serve is not installed ({cause}). Run: pip install 'stillframe[ray]'") from None
+        raise StillframeError(f"Ray Serve is not installed ({cause}). {install_extra('ray')}") from None
 
 
 @contextlib.contextmanager

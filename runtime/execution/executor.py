@@ -11,15 +11,13 @@ import numpy as np
 
 from runtime import backends, memory
 from runtime.errors import StillframeError
-from runtime.execution.arena import plan_arena
 from runtime.execution.device import Device, Mark, Place, Storage, aligned
+from runtime.execution.needs import cache_remedy, working_bytes
 from runtime.execution.placement import open_device, split_stages
 from runtime.execution.weights import list_weights, load_weights
 from runtime.package.folder import Package
 from runtime.package.manifest import Program, is_temporary
 
-# The values inside a block, as a multiple of those between blocks: its MLP is several times as wide.
-INNER_VALUES = 4
 _ALLOCATION_BYTES = 512 << 20
 # Opening or closing a device waits for the whole GPU, which would break another engine's capture.
 _LOADING = threading.RLock()
@@ -199,22 +197,3 @@ def _allocate(device: Device, sizes: Mapping[str, int]) -> dict[str, Place]:
         for name, size in group.items():
             places[name], place = place, place.at(size)
     return places
-
-
-def working_bytes(programs: Sequence[Program]) -> int:
-    """An estimate of the device memory that programs need beside the weights."""
-    shared: dict[str, int] = defaultdict(int)
-    for program in programs:
-        for name, spec in program.values.items():
-            shared[name] = 0 if is_temporary(name) else max(shared[name], spec.nbytes)
-    return sum(shared.values()) + (1 + INNER_VALUES) * max(plan_arena(program)[1] for program in programs)
-
-
-def cache_remedy(programs: Sequence[Program]) -> str:
-    """A sentence for a message about memory, as the cache can outweigh the model. Empty if there is no cache."""
-    layers = {name: spec for program in programs for name, spec in program.values.items() if name.startswith("cache.")}
-    if not layers:
-        return ""
-    size = memory.gigabytes(sum(spec.nbytes for spec in layers.values()))
-    halved = "" if layers["cache.0"].dtype == "uint8" else " or cache_dtype=fp8"
-    return f" The KV cache takes {size} of that, and shrinks with a smaller shapes.cache_tokens{halved}."

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 
 from runtime.answers.results import Delta, Reply, Token
-from runtime.answers.sampling import MAX_TOP_LOGPROBS
 from runtime.errors import InputError
+from runtime.generation.columns import MAX_TOP
 from runtime.http.body import convert, decode_object
 from runtime.http.delivery import Delivery, Streaming
 from runtime.http.options import read_options
@@ -26,7 +26,7 @@ _DEFAULTS = {"max_tokens": 16}
 
 class _Request(Streaming):
     prompt: str | list[Any]
-    logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP)] | None = None
 
 
 def complete(responder: Responder, body: bytearray, _reserve: Reserve, _fetch: Fetch | None, relay: Relay) -> Delivery:

@@ -1,13 +1,12 @@
 """What every process that serves does around its server: flags, a warning, and Python's own settings."""
 
 import argparse
-import contextlib
 import gc
 import ipaddress
-import resource
 import socket
 import sys
 
+from runtime.command import allow_many_files
 from runtime.http.server import listen
 from runtime.http.settings import KEY_VARIABLE, Settings, add_flags
 
@@ -41,7 +40,6 @@ def exposure(address: str, settings: Settings) -> str | None:
 def settle() -> None:
     """Call once all is loaded."""
     sys.setswitchinterval(_SWITCH_SECONDS)
-    with contextlib.suppress(ValueError, OSError):  # The usual 1,024 files are too few for a large batch and its queue.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_files()
     gc.collect()
     gc.freeze()  # Or each full collection stalls a request while it walks all that the libraries imported.

@@ -12,7 +12,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from runtime.answers.results import Delta, Reply, Usage
-from runtime.generation.pending import Pending
 from runtime.http.admission import Ticket
 
 _T = TypeVar("_T")
@@ -72,7 +71,7 @@ class Relay:
         self._failure: Exception | None = None
         self._deadline: asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
-        self._pendings: list[Pending] = []
+        self._pendings: list[Future[Reply]] = []
         self._deltas: deque[tuple[int, Delta]] = deque()
         self._ended: list[Future[Reply]] = []
         self._watcher: asyncio.Task[None] | None = None
@@ -122,7 +121,7 @@ class Relay:
         if self._closed:
             raise ClientDisconnect
 
-    def submit(self, start: Callable[[Callable[[Delta], None], Ticket | None], Pending], stream: bool) -> None:
+    def submit(self, start: Callable[[Callable[[Delta], None], Ticket | None], Future[Reply]], stream: bool) -> None:
         """Adds a reply, which `start` begins when it is given a listener and the ticket."""
         self.check()
         index = len(self.usages)
@@ -138,7 +137,7 @@ class Relay:
 
         pending = start(listen, self.ticket)
         self._pendings.append(pending)
-        pending.reply.add_done_callback(self._end)
+        pending.add_done_callback(self._end)
         if self._closed:  # The client left while this was prepared.
             pending.cancel()
 
@@ -158,7 +157,7 @@ class Relay:
                     raise failure
                 self._news.set()
             elif len(ended) == len(self._pendings):
-                return deltas, [pending.reply.result() for pending in self._pendings]
+                return deltas, [pending.result() for pending in self._pendings]
             if deltas:
                 return deltas, None
 

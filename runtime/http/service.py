@@ -15,7 +15,6 @@ from starlette.types import Receive, Scope, Send
 
 from runtime.http.admission import Admission, Ticket
 from runtime.http.body import BodyReader, answer_unread, stated_size
-from runtime.http.budget import PixelBudget
 from runtime.http.delivery import Delivery
 from runtime.http.failures import Refusal, error_response, shutting_down
 from runtime.http.fetching import Fetcher, read_host
@@ -24,6 +23,7 @@ from runtime.http.log import log_request
 from runtime.http.metrics import Metrics
 from runtime.http.relay import Pacer, Relay
 from runtime.http.settings import Settings
+from runtime.inputs.budget import PixelBudget
 from runtime.inputs.messages import Fetch
 from runtime.inputs.pictures import Reserve
 from runtime.responder import Responder

@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Sequence
 
-from runtime.errors import InputError
+from runtime.errors import InputError, install_extra
 from runtime.inputs.layouts.qwen3_vl import Qwen3VLLayout
 from runtime.inputs.layouts.text import TextLayout
 from runtime.inputs.layouts.tiles import Picture
@@ -50,10 +50,7 @@ def cut_media(
         return [_cut(item, options) for item in media]
 
     if not importlib.util.find_spec("av"):
-        raise InputError(
-            "Reading video needs PyAV, which is missing. Install the video extra: pip install 'stillframe[video]'.",
-            videos[0].param,
-        )
+        raise InputError(f"Reading video needs PyAV, which is missing. {install_extra('video')}", videos[0].param)
     from runtime.inputs.video.cutting import Clips  # FFmpeg's libraries take memory that most servers never need.
 
     assert isinstance(options.layout, Qwen3VLLayout)

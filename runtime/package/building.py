@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runtime.command import module_command
-from runtime.errors import StillframeError
+from runtime.errors import StillframeError, install_extra
 
 
 def cached_or_built(overrides: Sequence[str]) -> Path:
@@ -16,7 +16,7 @@ def cached_or_built(overrides: Sequence[str]) -> Path:
     if missing := [name for name in ("hydra", "transformers") if not importlib.util.find_spec(name)]:
         raise StillframeError(
             f"Serving from key=value needs the compiler, and {missing[0]} is missing. "
-            "In Stillframe's folder, run: pip install '.[compile]'. Or name a package's folder."
+            f"{install_extra('compile')}. Or name a package's folder."
         )
     command = [*module_command("compile.cache"), "build", "--", *overrides]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from runtime.answers.results import Answer
 from runtime.errors import InputError
-from runtime.http.budget import PixelBudget
+from runtime.inputs.budget import PixelBudget
 from runtime.watching.frames import Damage, Frame, Source
 from runtime.watching.handover import Handover, part
 

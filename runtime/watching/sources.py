@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import IO
 
 from runtime.errors import InputError
+from runtime.inputs.listing import SUFFIXES
 from runtime.inputs.pictures import open_file
-from runtime.watching.folder import SUFFIXES, open_folder
+from runtime.watching.folder import open_folder
 from runtime.watching.frames import Damage, Frame, Source
 from runtime.watching.pipe import Pipe
 from runtime.watching.splitting import JPEG, PNG, split

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from compile import hardware
-from compile.settings import read_settings
+from compile.overrides import read_settings
 from runtime.errors import StillframeError
 from runtime.package.manifest import Site
 

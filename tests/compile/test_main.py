@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from compile import pipeline
 from compile.__main__ import main
 from compile.children import Children, CrashError
-from compile.settings import Section, Settings, presets, read_settings
+from compile.overrides import presets, read_settings
+from compile.settings import Section, Settings
 from runtime.package.folder import Package, last_built
 from tests.support import tiny
 

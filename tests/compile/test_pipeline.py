@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 
 from compile import backends, hardware, steps
 from compile.backends import eager, tensorrt
+from compile.overrides import read_settings
+from compile.pictures import draw_picture
 from compile.pipeline import build
 from compile.progress import Progress
 from compile.report import report
-from compile.settings import read_settings
-from compile.verify.probes import draw_picture
 from runtime import Engine
 from runtime import backends as loaders
 from runtime.backends import eager as eager_loader

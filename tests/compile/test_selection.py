@@ -9,10 +9,10 @@ import pytest
 
 from compile import steps
 from compile.children import Children
+from compile.overrides import read_settings
 from compile.plan import Plan, Stage
 from compile.progress import Progress
 from compile.selection import Selection
-from compile.settings import read_settings
 from runtime.errors import PackageError, StillframeError
 from runtime.package.manifest import Site
 

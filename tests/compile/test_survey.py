@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from compile import backends, hardware
-from compile.settings import read_settings
+from compile.overrides import read_settings
 from compile.survey import survey
 from runtime import Engine, InputError
 from runtime.errors import StillframeError

@@ -1,5 +1,6 @@
 import contextlib
 import signal
+import sys
 import threading
 
 import pytest
@@ -57,7 +58,7 @@ def test_chat_many_fills_the_batch_and_reads_only_another_ahead(engine, responde
 
     def conversations():
         for _ in range(12):
-            unfinished.append(sum(not pending.reply.done() for pending in pendings))
+            unfinished.append(sum(not pending.done() for pending in pendings))
             yield HELLO
 
     with slowed(responder) as pendings:
@@ -69,7 +70,7 @@ def test_chat_many_names_the_conversation_at_fault_and_cancels_the_rest(engine, 
     with slowed(responder) as pendings:
         with pytest.raises(InputError, match=r"^conversations\[2\]: .*not an image") as refusal:
             engine.chat_many([HELLO, HELLO, user(b"Dear diary"), HELLO], **ENDLESS)
-        until(lambda: all(pending.reply.cancelled() for pending in pendings))
+        until(lambda: all(pending.cancelled() for pending in pendings))
     assert (len(pendings), refusal.value.param) == (2, "messages[0].content[0].image")
 
 
@@ -77,14 +78,16 @@ def test_chat_many_names_the_conversation_at_fault_and_cancels_the_rest(engine, 
 def test_ctrl_c_cancels_what_was_asked(engine, responder, method, given, count):
     def interrupt():
         until(lambda: len(pendings) == len(responder.loop.workload.scheduler.running) == count)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        main = threading.main_thread().ident
+        until(lambda: sys._current_frames()[main].f_code.co_name in ("wait", "chat_many"))  # It awaits the replies.
+        signal.pthread_kill(main, signal.SIGINT)
 
     with slowed(responder) as pendings:
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             getattr(engine, method)(given, **ENDLESS)
         until(lambda: is_idle(responder))
-    assert [pending.reply.cancelled() for pending in pendings] == [True] * count
+    assert [pending.cancelled() for pending in pendings] == [True] * count
 
 
 def test_leaving_closing_or_dropping_a_stream_cancels_it(engine, responder):
@@ -96,8 +99,8 @@ def test_leaving_closing_or_dropping_a_stream_cancels_it(engine, responder):
         next(begun)
         begun.close()
         engine.stream(HELLO, **ENDLESS)
-        until(lambda: all(pending.reply.done() for pending in pendings) and is_idle(responder))
-    assert [pending.reply.cancelled() for pending in pendings] == [True] * 4
+        until(lambda: all(pending.done() for pending in pendings) and is_idle(responder))
+    assert [pending.cancelled() for pending in pendings] == [True] * 4
 
 
 @pytest.mark.parametrize(

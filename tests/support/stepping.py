@@ -54,8 +54,8 @@ class Stepper:
         given = {"temperature": 0, "ignore_eos": True, "top_logprobs": 5, "max_tokens": count} | options
         checked = self.responder.options(given)
         if isinstance(prompt[0], int):
-            return self.responder.complete(prompt, checked).reply
-        return self.responder.chat(parse_messages(prompt), checked).reply
+            return self.responder.complete(prompt, checked)
+        return self.responder.chat(parse_messages(prompt), checked)
 
     def step(self, count=1):
         """False once there is nothing to launch or to land."""

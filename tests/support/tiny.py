@@ -6,9 +6,9 @@ from unittest import mock
 
 from compile.checkpoints import random
 from compile.children import Children
+from compile.overrides import read_settings
 from compile.pipeline import build
 from compile.progress import Progress
-from compile.settings import read_settings
 
 # As in the real models, head_dim is not hidden / heads, and the last frequencies belong to time alone.
 QWEN = {

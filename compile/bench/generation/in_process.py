@@ -42,7 +42,7 @@ def _generate(responder: Responder, chats: Sequence[Chat], tokens: int) -> list[
     for chat, stream in zip(chats, streams, strict=True):
         messages = parse_messages(chat.messages(lambda frame: {"type": "image", "image": frame}))
         options = responder.options({"max_tokens": tokens, "ignore_eos": True})
-        replies.append(responder.chat(messages, options, functools.partial(hear, stream)).reply)
+        replies.append(responder.chat(messages, options, functools.partial(hear, stream)))
         replies[-1].add_done_callback(lambda _: arrivals.put(None))
     for _ in replies:
         while arrival := arrivals.get():

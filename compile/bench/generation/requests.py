@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageChops
 
 from compile.bench.requests import draw_question, one_token_words
-from compile.frames import encode_jpeg
+from compile.pictures import encode_jpeg
 from runtime.errors import StillframeError
 from runtime.generation.columns import PAGE
 from runtime.inputs.messages import Message

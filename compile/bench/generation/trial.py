@@ -6,7 +6,7 @@ from typing import Any
 from compile.bench.generation.requests import Prompts, shortest_prompts
 from compile.bench.generation.results import Report
 from compile.bench.requests import TEXT_TOKENS
-from compile.verify.probes import draw_picture
+from compile.pictures import draw_picture
 from runtime.errors import StillframeError
 from runtime.generation.columns import PAGE
 from runtime.inputs.prompts import Prompter

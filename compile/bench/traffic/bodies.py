@@ -9,7 +9,7 @@ from compile.bench.generation.requests import Chat, Prompts
 from compile.bench.requests import draw_question
 from compile.bench.server import image_part
 from compile.bench.streams import STREAMED
-from compile.frames import encode_jpeg
+from compile.pictures import encode_jpeg
 
 # From the marker of a JPEG's first quantization table, past its length, its name and the step of the mean.
 _TABLE, _FIRST_STEP = b"\xff\xdb", 6

@@ -1,8 +1,6 @@
 """Sends each request when it is due, whatever has become of the others. httpx would take several times the CPU."""
 
 import asyncio
-import contextlib
-import resource
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ import h11
 
 from compile.bench.streams import Stream
 from compile.bench.traffic.bodies import Bodies
+from runtime.command import allow_many_files
 from runtime.errors import StillframeError
 
 # A connection is not used again after this long, as the server might close it at the same moment.
@@ -42,16 +41,9 @@ class _Connection(NamedTuple):
     http: h11.Connection
 
 
-def get_ready() -> None:
-    """Every request under way holds a socket."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
 def send(address: tuple[str, int], bodies: Bodies, arrivals: Sequence[tuple[int, float]], deadline: float) -> Sent:
     """`arrivals` are each body's number and its moment. A request that is unanswered at `deadline` has failed."""
-    get_ready()
+    allow_many_files()
     start, used = time.monotonic(), time.process_time()
     exchanges = asyncio.run(_Client(address, deadline).send_all(bodies, arrivals))
     return Sent(exchanges, (time.process_time() - used) / (time.monotonic() - start))

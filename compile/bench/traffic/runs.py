@@ -17,7 +17,7 @@ from compile.bench.meters import Meter
 from compile.bench.results import Memory
 from compile.bench.server import serve
 from compile.bench.traffic.bodies import make_bodies
-from compile.bench.traffic.client import Sent, get_ready, send
+from compile.bench.traffic.client import Sent, send
 from compile.bench.traffic.figures import find_fault, judge, summarise
 from compile.bench.traffic.inside import Reading, parse_metrics
 from compile.bench.traffic.results import Report, Run
@@ -26,6 +26,7 @@ from compile.bench.traffic.trial import Offer, Trial, draw_arrivals
 from compile.bench.trial import last_lines
 from compile.children import Children
 from compile.progress import Progress
+from runtime.command import allow_many_files
 from runtime.errors import StillframeError
 
 _HEAD_START = 0.2  # For the clients to take their orders.
@@ -43,7 +44,7 @@ def run_rates(trial: Trial, progress: Progress) -> Iterator[Report]:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stillframe-bench-")))
         pool, log = stack.enter_context(Children(work / "clients.log").pool(trial.clients)), work / "server.log"
         for _ in range(trial.clients):  # They start while the server does.
-            pool.submit(get_ready)
+            pool.submit(allow_many_files)
         with progress.step(f"Starting a server of {report.model}"):
             http, meter, _ = stack.enter_context(serve(trial.package, Children(log), flags))
         driver = _Driver(trial, pool, http, meter)

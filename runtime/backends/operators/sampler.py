@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.answers.sampling import likeliest
+from runtime.answers.sampling import choose_token, likeliest
 from runtime.generation import columns as at
 
 
@@ -19,7 +19,9 @@ def draw(logits: Tensor, sequences: Tensor, picks: Tensor, allowed: Tensor, hist
             out[at.LOGPROB], latest[slot] = np.nan, 0
             continue
         raw = wide.cpu().numpy()
-        token = _choose(_adjust(raw[: row[at.VOCABULARY]], row, history[slot], allowed[n]), row)
+        scores = _adjust(raw[: row[at.VOCABULARY]], row, history[slot], allowed[n])
+        chance, temperature, top_p, min_p = row.view(np.float32)[at.CHANCE : at.MIN_P + 1].tolist()
+        token = choose_token(scores, chance, temperature, int(row[at.TOP_K]), top_p, min_p)
         top = likeliest(raw[: row[at.VOCABULARY]], int(row[at.TOP_LOGPROBS]))
         out[at.TOKEN], out[at.LOGPROB], latest[slot] = token, raw[token] - total, token
         out[at.TOP_TOKENS :][: len(top)], out[at.TOP_VALUES :][: len(top)] = top, raw[top] - total
@@ -42,19 +44,3 @@ def _adjust(scores: np.ndarray, row: np.ndarray, history: Tensor, allowed: Tenso
         bits = np.unpackbits(allowed.cpu().numpy().view(np.uint8), count=size, bitorder="little")
         scores = np.where(bits, scores, -np.inf)
     return scores
-
-
-def _choose(scores: np.ndarray, row: np.ndarray) -> int:
-    """Top-k, top-p and min-p, in transformers' order, keep all who tie at their edge. The draw goes by id."""
-    numbers, top_k = row.view(np.float32), int(row[at.TOP_K])
-    if numbers[at.TEMPERATURE] < at.COLD:
-        return int(scores.argmax())
-    ids = np.flatnonzero(scores >= (np.partition(scores, -top_k)[-top_k] if 0 < top_k < len(scores) else -np.inf))
-    weights = np.exp((scores[ids] - scores.max()).astype(np.float64) / numbers[at.TEMPERATURE])
-    least = float(numbers[at.MIN_P])
-    if (top_p := float(numbers[at.TOP_P])) < 1:
-        # The lighter ones cannot add up to the share that is left out, so they need no sorting.
-        heavy = np.sort(weights[weights >= (1 - top_p) * weights.mean()])[::-1]
-        least = max(least, heavy[min(heavy.cumsum().searchsorted(top_p * weights.sum()), len(heavy) - 1)])
-    running = np.where(weights >= least, weights, 0).cumsum()
-    return int(ids[running.searchsorted(float(numbers[at.CHANCE]) * running[-1], "right")])

@@ -12,9 +12,9 @@ import torch
 from compile import lowering
 from compile.backends.inductor import CpuOperators
 from compile.inspect import Inspection
-from compile.settings import read_settings
+from compile.overrides import read_settings
+from compile.pictures import draw_picture
 from compile.survey import survey
-from compile.verify.probes import draw_picture
 from runtime import Engine
 from runtime.package.folder import describe, read_manifest, write_manifest
 from runtime.package.manifest import Kernel

@@ -7,7 +7,7 @@ import transformers
 from compile.checkpoints.description import plain
 from compile.checkpoints.tensors import Tensors
 from compile.models.families import build_model, family_of
-from compile.settings import presets, read_settings
+from compile.overrides import presets, read_settings
 from tests.support import tiny
 
 # The sums over the published checkpoints' tensors, with a tied head counted once.

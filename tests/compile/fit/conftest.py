@@ -1,7 +1,7 @@
 import pytest
 
 from compile.fit.ladder import make_ladder
-from compile.verify.probes import draw_picture
+from compile.pictures import draw_picture
 from runtime.inputs.layouts.qwen3_vl import Qwen3VLLayout
 
 

@@ -16,8 +16,8 @@ from compile.fit.measure import Meter, Rate
 from compile.fit.options import read_options
 from compile.fit.planning import plan_trial
 from compile.frames import ask_about
+from compile.overrides import read_settings
 from compile.progress import Progress
-from compile.settings import read_settings
 from runtime import Engine
 from runtime.package.folder import last_built_note
 from runtime.responder import Responder

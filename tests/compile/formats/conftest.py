@@ -5,8 +5,8 @@ import torch
 
 from compile.models.matrix import Matrix
 from compile.models.operators import Operators
+from compile.overrides import read_settings
 from compile.pack import pack
-from compile.settings import read_settings
 from compile.survey import packed_model, survey
 from tests.support import tiny
 from tests.support.quantized import GPTQ, WIDTHS, gptq, read_weights, write_quantized

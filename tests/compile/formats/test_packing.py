@@ -12,8 +12,8 @@ from msgspec.structs import replace
 import conf
 from compile import backends
 from compile.checkpoints.tensors import Tensors
+from compile.overrides import read_settings
 from compile.pack import pack
-from compile.settings import read_settings
 from compile.survey import survey
 from runtime.errors import StillframeError
 from tests.support import tiny

@@ -2,10 +2,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from compile.settings import read_settings
+from compile.overrides import read_settings
+from compile.pictures import draw_picture
 from compile.survey import survey
 from compile.verify.diagnose import diagnose
-from compile.verify.probes import draw_picture
 from compile.verify.verdict import Case, Expectation
 from runtime.backends import eager
 from runtime.inputs.messages import Message

@@ -194,6 +194,6 @@ def test_an_overflow_after_borrowed_pages_still_fails(poisoned):
 
 def test_a_listener_that_raises_fails_its_own_request_alone(text_stepper):
     responder = text_stepper.responder
-    failing = responder.complete([1, 2], responder.options({}), lambda _: 1 / 0).reply
+    failing = responder.complete([1, 2], responder.options({}), lambda _: 1 / 0)
     assert len(text_stepper.reply([3, 4]).tokens) == 8
     assert isinstance(failing.exception(0), ZeroDivisionError)

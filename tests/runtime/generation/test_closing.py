@@ -5,7 +5,7 @@ from runtime.responder import Responder
 
 EXIT = """
 import atexit, sys
-atexit.register(lambda: print(sum(p.reply.cancelled() for p in pendings), responder.healthy))  # It runs last.
+atexit.register(lambda: print(sum(p.cancelled() for p in pendings), responder.healthy))  # It runs last.
 from runtime.responder import Responder
 responder = Responder(sys.argv[1])
 pendings = [responder.complete([n], responder.options({"ignore_eos": True})) for n in range(20)]
@@ -16,7 +16,7 @@ def test_close_finishes_the_replies_under_way_and_in_line(text_package):
     responder = Responder(text_package)
     pendings = [responder.complete([n], responder.options({"ignore_eos": True, "max_tokens": 20})) for n in range(9)]
     responder.close()
-    assert [len(pending.reply.result(0).tokens) for pending in pendings] == [20] * 9
+    assert [len(pending.result(0).tokens) for pending in pendings] == [20] * 9
 
 
 def test_exit_cancels_them(text_package):

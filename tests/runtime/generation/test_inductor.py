@@ -1,7 +1,7 @@
 """The two blocks that write to their inputs, compiled by AOTInductor. A whole build takes over a minute."""
 
 from compile import lowering
-from compile.settings import read_settings
+from compile.overrides import read_settings
 from compile.survey import survey
 from runtime.backends import eager, inductor
 from tests.support import tiny

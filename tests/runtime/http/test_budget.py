@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime.http import budget
-from runtime.inputs import media
+from runtime.inputs import budget, media
 from tests.support.odd_pictures import data_url, saved, scene
 
 URL = data_url(saved(scene(96, 64)))
@@ -72,7 +71,7 @@ def test_requests_that_each_fill_the_budget_again_and_again_all_finish(monkeypat
 def test_threads_share_one_heap():
     code = """
 import ctypes, threading
-from runtime.http.budget import share_one_heap
+from runtime.memory import share_one_heap
 share_one_heap()
 thread = threading.Thread(target=bytearray, args=(100_000,))
 thread.start()

@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from runtime.generation import columns
 from runtime.generation.generator import Generator
-from runtime.http import body, budget, relay, server, service
+from runtime.http import body, relay, server, service
+from runtime.inputs import budget
 from tests.support.odd_pictures import data_url, saved, scene
 from tests.support.replies import ENDLESS, is_idle, slowed, until
 from tests.support.serving import serving
@@ -57,7 +58,7 @@ def test_a_client_that_leaves_frees_its_slots(chat_server, grown, caplog, route,
         with sent(chat_server.url, route, prompt=["a", "b"], stream=stream):
             until(lambda: len(responder.loop.workload.scheduler.running) == count)
         until(lambda: is_idle(responder))
-        assert [pending.reply.cancelled() for pending in pendings] == [True] * count
+        assert [pending.cancelled() for pending in pendings] == [True] * count
     assert (grown("requests_total", route, "499"), grown("request_seconds_count", route)) == (1, 0)
     assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
 
@@ -69,8 +70,8 @@ def test_a_client_that_leaves_while_it_waits_for_a_slot_is_dropped_alone(chat_se
         until(lambda: len(chat_server.responder.loop.workload.scheduler.running) == 4)
         with sent(chat_server.url):
             until(lambda: len(pendings) == 5)
-        until(pendings[-1].reply.cancelled)
-        assert not any(pending.reply.done() for pending in pendings[:-1])
+        until(pendings[-1].cancelled)
+        assert not any(pending.done() for pending in pendings[:-1])
     until(lambda: is_idle(chat_server.responder))
 
 
@@ -89,13 +90,13 @@ def test_clients_that_leave_before_they_are_submitted_never_run(chat_server, mon
         until(lambda: len(set(closed)) == 2)
         free.set()
         assert httpx.post(url + CHAT, json=HELLO | {"max_tokens": 1}, timeout=60, trust_env=False).status_code == 200
-    assert [pending.reply.cancelled() for pending in pendings] == [False]
+    assert [pending.cancelled() for pending in pendings] == [False]
 
 
 def test_a_refused_prompt_cancels_those_ahead_of_it(chat_server):
     with slowed(chat_server.responder) as pendings:
         assert chat_server.raw.post("/v1/completions", json={"prompt": ["a", ""], **ENDLESS}).status_code == 400
-        until(pendings[0].reply.cancelled)
+        until(pendings[0].cancelled)
 
 
 def test_a_generating_request_holds_no_worker_no_body_and_no_room_for_pixels(chat_server, monkeypatch):
@@ -112,7 +113,7 @@ def test_a_generating_request_holds_no_worker_no_body_and_no_room_for_pixels(cha
     with slowed(chat_server.responder) as pendings, serving(chat_server.responder) as url:
         with sent(url, messages=messages), sent(url, messages=messages, stream=True), sent(url, messages=messages):
             until(lambda: len(pendings) == 3 and not any(each() for each in bodies))
-            assert not any(pending.reply.done() for pending in pendings)
+            assert not any(pending.done() for pending in pendings)
         until(lambda: is_idle(chat_server.responder))
 
 
@@ -161,7 +162,7 @@ def test_shutdown_finishes_a_stream_that_is_read_and_not_one_whose_client_is_gon
             with sent(url, stream=True) as gone:
                 gone.getresponse().close()
         assert response.read().endswith(b"data: [DONE]\n\n")
-        until(pendings[1].reply.cancelled)
+        until(pendings[1].cancelled)
 
 
 def test_a_burst_of_tokens_wakes_the_event_loop_once_and_misses_no_stream(monkeypatch):

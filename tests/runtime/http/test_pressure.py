@@ -64,7 +64,7 @@ def test_a_full_queue_refuses_and_serves_again_once_it_has_room(chat_server, set
 def test_a_request_that_cannot_start_in_time_is_refused_and_never_runs(chat_server):
     with connected(chat_server.responder, max_wait=2) as raw, full(chat_server.responder, raw) as pendings:
         assert_refused(raw.post(CHAT, json=HELLO), "--max-wait")
-        until(pendings[4].reply.cancelled)
+        until(pendings[4].cancelled)
 
 
 def test_a_score_package_refuses_too(responder, monkeypatch):

@@ -253,7 +253,7 @@ def test_an_option_that_raises_a_limit_or_means_nothing_is_refused_by_name(chat_
 
 def test_without_pyav_a_clip_is_refused_with_the_remedy(chat_prompter, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(InputError, match=r"stillframe\[video\]"):
+    with pytest.raises(InputError, match=r"pip install .\.\[video\]"):
         build(chat_prompter(), video(b"clip"))
 
 

@@ -237,7 +237,7 @@ def test_a_reply_shows_as_it_is_written_and_stop_frees_the_server(page, chat_ser
         page.get_by_role("button", name="Stop", exact=True).click()
         expect(page.locator(".turn .note")).to_contain_text("Stopped")
         until(lambda: is_idle(responder))
-        assert pendings[0].reply.cancelled()
+        assert pendings[0].cancelled()
     expect(page.locator("#send")).to_have_text("Send")
 
 

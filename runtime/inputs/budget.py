@@ -1,7 +1,6 @@
-"""Keeps the server's memory small, however many pictures arrive at once and however large they are."""
+"""Keeps memory small, however many pictures arrive at once and however large they are."""
 
 import contextlib
-import ctypes
 import threading
 from collections.abc import Iterator
 
@@ -10,14 +9,6 @@ from runtime.inputs.pictures import Reserve
 
 # Pillow keeps four bytes a pixel. This is room for four 4K frames.
 MAX_PIXELS_IN_FLIGHT = 4 * 3840 * 2160
-
-_M_ARENA_MAX = -8
-
-
-def share_one_heap() -> None:
-    """Call before starting threads. glibc gives each a heap of its own otherwise, which keeps what that one freed."""
-    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
-        configure(_M_ARENA_MAX, 1)
 
 
 class PixelBudget:

@@ -2,7 +2,8 @@ import shlex
 
 import pytest
 
-from compile.settings import read_settings, source_name
+from compile.overrides import read_settings
+from compile.settings import source_name
 from runtime.errors import StillframeError
 
 
