@@ -76,6 +76,11 @@ class Responder:
         return max((program.size for program in self.manifest.programs if program.kind == "decode"), default=1)
 
     @property
+    def cramped(self) -> bool:
+        """Whether the cache lets fewer run at the moment."""
+        return isinstance(self.loop.workload, Generator) and self.loop.workload.scheduler.cramped
+
+    @property
     def failure(self) -> str | None:
         """What became of the device, if only a new process could answer now."""
         since = self.loop.busy_since

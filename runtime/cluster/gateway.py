@@ -109,10 +109,9 @@ class Gateway:
             try:
                 return await asyncio.wait_for(self._hand_over(request.scope, body, call), ticket.seconds_left)
             except asyncio.TimeoutError:
-                raise ticket.late() from None
+                raise ticket.refusal("deadline") from None
             except BackPressureError:
-                with self._admission.lock:
-                    raise self._admission.refusal("queue_requests") from None
+                raise ticket.refusal("queue_requests") from None
 
     async def _hand_over(self, scope: Scope, body: bytes, call: contextlib.ExitStack) -> _Batches:
         """Tries until a replica takes the request. Closing `call` cancels it there.

@@ -32,6 +32,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.cramped = False
+        """Whether the next in line has a slot to go to, and waits for pages."""
         self._slots, self._step_tokens = list(range(slots))[::-1], step_tokens
         self._cancelled: deque[weakref.ref[Sequence]] = deque()
 
@@ -96,11 +98,13 @@ class Scheduler:
     def _admit(self) -> bool:
         while True:
             if not self.waiting or not self._slots:
+                self.cramped = False
                 return False
             sequence = self.waiting[0]
             # The last token is computed again, for its logits. A spare page for each that runs averts its eviction.
             keys = sequence.keys(sequence.known - 1 if sequence.shares else 0)
             if (claimed := self.pages.claim(keys, -(-sequence.known // PAGE), len(self.running))) is None:
+                self.cramped = True
                 return False
             if not sequence.ticket or sequence.ticket.start():
                 break

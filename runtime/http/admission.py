@@ -1,10 +1,11 @@
 """Bounds the queue: the requests that are accepted and have not yet started on the device."""
 
+import contextlib
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
@@ -20,9 +21,16 @@ _MAX_RETRY_SECONDS = 60  # The `openai` package ignores a longer one.
 class Admission:
     """Thread-safe. A request that finds the queue empty is always accepted, whatever its size."""
 
-    def __init__(self, settings: Settings, slots: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        slots: int,
+        clock: Callable[[], float] = time.monotonic,
+        cramped: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.requests = self.bytes = 0
-        self.settings, self.clock, self.forecast, self.lock = settings, clock, Forecast(slots), threading.Lock()
+        self.settings, self.clock, self.lock = settings, clock, threading.Lock()
+        self.forecast = Forecast(slots, cramped)
         self.max_bytes = settings.max_queue_mb * 2**20
         self.undecoded = 0
         self.decoded_sizes: deque[int] = deque([0], maxlen=16)
@@ -39,7 +47,6 @@ class Admission:
                     raise self.refusal("queue_bytes")
                 if self.forecast.wait(self.requests, self.clock()) > _ALLOWANCE * self.settings.max_wait:
                     raise self.refusal("wait")
-            self.requests, self.undecoded, self.bytes = self.requests + 1, self.undecoded + 1, self.bytes + body_bytes
             return Ticket(self, body_bytes, refuse)
 
     def refusal(self, reason: str) -> Refusal:
@@ -50,6 +57,7 @@ class Admission:
             "queue_bytes": f"the requests that are waiting fill {settings.max_queue_mb:g} MiB (--max-queue-mb)",
             "wait": f"this request would not start within {settings.max_wait:g} s (--max-wait)",
             "deadline": f"this request did not start within {settings.max_wait:g} s (--max-wait)",
+            "fetches": "it is fetching as much media as it can",
         }[reason]
         until_room = max(wait - _ALLOWANCE * settings.max_wait, wait / (self.requests + 1))
         seconds = min(max(math.ceil(until_room), 1), _MAX_RETRY_SECONDS)
@@ -61,18 +69,38 @@ class Ticket:
     """One request's place, from its headers to its end. It either starts by its deadline or is refused, never both."""
 
     def __init__(self, admission: Admission, size: int, refuse: Callable[[Refusal], None]) -> None:
+        """Call with the lock held."""
+        admission.requests, admission.undecoded = admission.requests + 1, admission.undecoded + 1
+        admission.bytes += size
         self.since = admission.clock()
-        """When its wait began: its arrival, put off by the time that its client took to send the body."""
+        """When its wait began: its arrival, put off by the time that its body and its media took to come."""
         self.prepared_at: float | None = None
         self.started_at: float | None = None
         self._admission, self._size = admission, size
         self._refuse: Callable[[Refusal], None] | None = refuse
         self._queued, self._open = True, True
+        self._paused_at: float | None = None
         self._futures: list[Future[Any]] = []
 
     @property
     def seconds_left(self) -> float:
-        return self.since + self._admission.settings.max_wait - self._admission.clock()
+        now = self._admission.clock() if (paused_at := self._paused_at) is None else paused_at
+        return self.since + self._admission.settings.max_wait - now
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around a wait for another host, which says nothing of this server."""
+        admission = self._admission
+        with admission.lock:
+            self._paused_at = start = admission.clock()
+            admission.forecast.leave(self, start)
+        try:
+            yield
+        finally:
+            with admission.lock:
+                self.since, self._paused_at = self.since + admission.clock() - start, None
+                if self._queued:
+                    admission.forecast.arrive(self, admission.clock())
 
     def grow(self, size: int) -> None:
         """Counts a body of unstated length, or fetched media, as it arrives."""
@@ -111,15 +139,23 @@ class Ticket:
                 self._dequeue()
             return self._open
 
-    def late(self) -> Refusal:
+    def refusal(self, reason: str) -> Refusal:
         with self._admission.lock:
-            return self._admission.refusal("deadline")
+            return self._admission.refusal(reason)
 
     def expire(self) -> None:
         """Call at the deadline."""
         with self._admission.lock:
             if self._queued:
                 self._turn_away(self._admission.refusal("deadline"))
+
+    def follower(self) -> "Ticket":
+        """A place for one more prompt of this request. It has no deadline, and others must wait behind it."""
+        with self._admission.lock:
+            ticket = Ticket(self._admission, 0, lambda _: None)
+        ticket.since = math.inf
+        ticket.received()
+        return ticket
 
     def close(self) -> None:
         """Gives the place up, and cancels whatever work is left."""

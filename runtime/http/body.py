@@ -18,6 +18,7 @@ from runtime.http.admission import Ticket
 MAX_BODY_BYTES = 64 * 2**20
 LARGE_BODY_BYTES = 4 * 2**20
 MAX_LARGE_BODIES = 3
+TURN_SECONDS = 1
 MAX_SILENCE_SECONDS = 30
 MIN_BYTES_A_SECOND = 8 * 2**10
 MAX_JSON_DEPTH = 128
@@ -33,22 +34,34 @@ class BodyReader:
         self._turns = asyncio.Semaphore(MAX_LARGE_BODIES)
 
     async def read(self, request: Request, ticket: Ticket, turn: contextlib.ExitStack) -> bytearray:
-        """The whole body. A large one holds its turn until `turn` is closed."""
-        stated, body, large, upload = stated_size(request), bytearray(), False, _Upload(request.receive)
+        """The whole body. A large one holds its turn until `turn` is closed.
+
+        A slow client must not keep the others out, so it soon uploads without a turn, and then waits for another.
+        """
+        stated, body, upload = stated_size(request), bytearray(), _Upload(request.receive)
+        held, lapse, lapsed = turn.enter_context(contextlib.ExitStack()), None, asyncio.Event()
+        held.callback(lapsed.set)
         while upload.more:
             seconds = upload.seconds
             body += await upload.next()
             ticket.since += upload.seconds - seconds
             _check_size(len(body))
             ticket.grow(len(body))
-            if not large and max(stated, len(body)) > LARGE_BODY_BYTES:
-                large = True
-                try:
-                    await asyncio.wait_for(self._turns.acquire(), ticket.seconds_left)
-                except asyncio.TimeoutError:
-                    raise ticket.late() from None
-                turn.callback(self._turns.release)
+            if not lapse and max(stated, len(body)) > LARGE_BODY_BYTES:
+                await self._take_turn(ticket, held)
+                lapse = asyncio.get_running_loop().call_later(TURN_SECONDS, held.close)
+        if lapse:
+            lapse.cancel()
+            if lapsed.is_set():
+                await self._take_turn(ticket, held)
         return body
+
+    async def _take_turn(self, ticket: Ticket, held: contextlib.ExitStack) -> None:
+        try:
+            await asyncio.wait_for(self._turns.acquire(), ticket.seconds_left)
+        except asyncio.TimeoutError:
+            raise ticket.refusal("deadline") from None
+        held.callback(self._turns.release)
 
 
 class _Upload:

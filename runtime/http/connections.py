@@ -39,8 +39,11 @@ class Connection(_Protocol):
             self._time_headers()  # These bytes begin a request, or are the rest of a refused one.
         if in_headers and self._header_bytes is not None:
             self._header_bytes += len(data)
-            if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The headers are above the limit of {MAX_HEADER_BYTES >> 10} KiB.")
+        whole = sum(len(name) + len(value) for name, value in self.headers) if self.cycle is not cycle else 0
+        if max(whole, self._header_bytes or 0) > MAX_HEADER_BYTES and not self.transport.is_closing():
+            if whole:  # Its application has been started, and must not answer too.
+                self.cycle.disconnected = True
+            self.send_400_response(f"The headers are above the limit of {MAX_HEADER_BYTES >> 10} KiB.")
 
     def on_message_begin(self) -> None:
         """Only httptools calls this and the next. It has no bound on headers, where h11 has."""

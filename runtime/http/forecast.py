@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Callable
 
 _REMEMBERED = 32
 # A batch's replies may all end together, so a pause in its starts says little until about so many have been seen.
@@ -11,8 +12,9 @@ _WAVE = 8
 class Forecast:
     """Sees requests once their bodies have arrived, since a slow upload says nothing of the server. Not thread-safe."""
 
-    def __init__(self, slots: int) -> None:
-        self._slots, self._starts = slots, 0
+    def __init__(self, slots: int, cramped: Callable[[], bool]) -> None:
+        """`cramped` tells whether those that run are all that the cache has room for."""
+        self._slots, self._cramped, self._starts = slots, cramped, 0
         # Both are oldest first. For each request, the time of its arrival and the starts until then, or of its start.
         self._waiting: dict[object, tuple[float, int]] = {}
         self._running: dict[object, float] = {}
@@ -49,7 +51,7 @@ class Forecast:
         """From when a slot is due to be free. It judges a burst at once, and foresees the pause after a wave."""
         if not self._stays:
             return 0
-        stay, slots = sum(self._stays) / len(self._stays), max(self._slots, self.running)
+        stay, slots = sum(self._stays) / len(self._stays), max(1 if self._cramped() else self._slots, self.running)
         rounds, place = divmod(queued, slots)
         if (place := place - (slots - self.running)) < 0:
             return rounds * stay

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import queue
+import re
 from collections.abc import Iterator, Sequence
 from logging.handlers import QueueHandler, QueueListener
 from threading import Thread
@@ -15,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN_LINES = 10_000
 _FLUSH_SECONDS = 2
+_ADDRESS = re.compile(r"[0-9a-fA-F.:]{2,45}")
 
 
 def log_request(
@@ -23,7 +25,8 @@ def log_request(
     """`route` is ours, since a path that matches none could hold anything. Numbers in `facts` are seconds."""
     if not _log.isEnabledFor(logging.INFO):
         return
-    words = [f"client={(scope.get('client') or '-')[0]}", f"route={route}", f"status={status}"]
+    client = (scope.get("client") or "-")[0]  # From a proxy on loopback, it is whatever X-Forwarded-For holds.
+    words = [f"client={client if _ADDRESS.fullmatch(client) else '-'}", f"route={route}", f"status={status}"]
     words += [f"{name}={v if isinstance(v, str) else f'{v:.3f}'}" for name, v in facts.items() if v is not None]
     if usages:
         words.append(f"prompt_tokens={sum(usage.prompt_tokens for usage in usages)}")

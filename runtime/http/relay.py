@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -91,7 +92,7 @@ class Relay:
 
         assert self.ticket
         self.ticket.received()
-        self._deadline = asyncio.get_running_loop().call_later(self.ticket.seconds_left, self.ticket.expire)
+        self._time(self.ticket)
         self._watcher = asyncio.create_task(wait())
 
     def fail(self, error: Exception) -> None:
@@ -135,7 +136,10 @@ class Relay:
                 self._deltas.append((index, delta))
                 (self._pacer.set_now if first else self._pacer.set_soon)(self._news)
 
-        pending = start(listen, self.ticket)
+        if index and self.ticket:
+            pending = _behind(self.ticket.follower(), functools.partial(start, listen))
+        else:
+            pending = start(listen, self.ticket)
         self._pendings.append(pending)
         pending.add_done_callback(self._end)
         if self._closed:  # The client left while this was prepared.
@@ -177,6 +181,15 @@ class Relay:
             self._pendings.pop().cancel()
         self._ended.clear()  # Each future refers back to this relay, and a cycle would wait for the collector.
 
+    def _time(self, ticket: Ticket) -> None:
+        def look() -> None:
+            if ticket.seconds_left > 0:  # A fetch has put its deadline off.
+                self._time(ticket)
+            else:
+                ticket.expire()
+
+        self._deadline = asyncio.get_running_loop().call_later(max(ticket.seconds_left, PACE_SECONDS), look)
+
     def _interrupt(self) -> None:
         self.check()
         if self._failure:
@@ -186,3 +199,14 @@ class Relay:
         if not self._closed:
             self._ended.append(reply)
             self._pacer.set_now(self._news)
+
+
+def _behind(ticket: Ticket, start: Callable[[Ticket], Future[Reply]]) -> Future[Reply]:
+    """Starts a reply whose ticket ends with it."""
+    try:
+        pending = start(ticket)
+    except BaseException:
+        ticket.close()
+        raise
+    pending.add_done_callback(lambda _: ticket.close())
+    return pending

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,8 @@ Handler = Callable[[Responder, bytearray, Reserve, Fetch | None, Relay], Respons
 # Decoding releases the GIL, so workers follow the cores. In scoring, two more wait on the device. A request that
 # generates gives its worker back as soon as it is submitted.
 MAX_WORKERS = 16
+# A worker that waits for another host takes no core, so there are so many more for that.
+MAX_FETCHES = 64
 
 
 class Service:
@@ -41,9 +44,12 @@ class Service:
     def __init__(self, responder: Responder, settings: Settings) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = min(MAX_WORKERS, cores + 2)
-        self._responder, self._admission = responder, Admission(settings, responder.slots)
+        self._responder = responder
+        self._admission = Admission(settings, responder.slots, cramped=lambda: responder.cramped)
         self.metrics = Metrics(responder.loop, self._admission, workers)
-        self._workers = ThreadPoolExecutor(workers, "stillframe-request")
+        threads = workers + MAX_FETCHES if settings.allow_media_host else workers
+        self._workers = ThreadPoolExecutor(threads, "stillframe-request")
+        self._fetches = threading.Semaphore(MAX_FETCHES)
         self._bodies, self._pixels = BodyReader(), PixelBudget()
         self._key = settings.api_key
         self._hosts = frozenset(map(read_host, settings.allow_media_host))
@@ -135,7 +141,7 @@ class Service:
     def _work(
         self, handler: Handler, body: bytearray, relay: Relay, ticket: Ticket
     ) -> tuple[Response | Delivery, float]:
-        """Also gives the time that it took, less any wait for the device."""
+        """Also gives the time that it took, less any wait for the device or for another host."""
 
         def reserve(pixels: int) -> None:
             if pixels:
@@ -146,16 +152,25 @@ class Service:
             relay.check()
             ticket.grow(len(body) + fetched)
 
-        start, fetch = time.monotonic(), Fetcher(self._hosts, hold) if self._hosts else None
+        def fetch(url: str) -> bytes:
+            if not self._fetches.acquire(blocking=False):
+                raise ticket.refusal("fetches")
+            try:
+                with ticket.paused():
+                    return fetcher(url)
+            finally:
+                self._fetches.release()
+
+        start, since, fetcher = time.monotonic(), ticket.since, Fetcher(self._hosts, hold)
         with self._pixels.share() as share:
             try:
                 relay.check()
-                answer = handler(self._responder, body, reserve, fetch, relay)
+                answer = handler(self._responder, body, reserve, fetch if self._hosts else None, relay)
             except Exception as error:  # Its traceback holds the picture, so it must not outlive the share.
                 answer = error_response(error)
                 if isinstance(error, Refusal):
                     relay.fail(error.with_traceback(None))
-        return answer, (ticket.prepared_at or time.monotonic()) - start
+        return answer, (ticket.prepared_at or time.monotonic()) - start - (ticket.since - since)
 
 
 def _stopped() -> HTTPException:

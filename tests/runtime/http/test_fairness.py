@@ -1,0 +1,99 @@
+"""No client keeps others from an idle device, or hides its own work from admission."""
+
+import contextlib
+import http.client
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from runtime.http import body, service
+from tests.support.odd_pictures import saved, scene
+from tests.support.replies import ENDLESS, is_idle, slowed, until
+from tests.support.serving import CHAT, HELLO, connected, figures, sent
+
+
+def test_every_prompt_of_a_list_holds_a_place_in_the_queue_until_it_starts_or_its_client_leaves(text_server):
+    responder = text_server.responder
+    with connected(responder, max_queue=5) as raw, slowed(responder):
+        with sent(raw.base_url, "/v1/completions", prompt=[[n] for n in range(responder.slots + 5)], **ENDLESS):
+            until(lambda: (now := figures(raw))[("batch_size",)] == responder.slots and now[("queue_requests",)] == 5)
+            assert "--max-queue" in raw.post(CHAT, json=HELLO).json()["error"]["message"]
+        until(lambda: is_idle(responder) and figures(raw)[("queue_requests",)] == 0)
+
+
+def test_a_list_with_a_bad_prompt_leaves_no_place_taken(text_server):
+    with connected(text_server.responder) as raw:
+        assert raw.post("/v1/completions", json={"prompt": [[1], [2], [-1]]}).status_code == 400
+        until(lambda: figures(raw)[("queue_requests",)] == 0)
+
+
+@contextlib.contextmanager
+def slow_host():
+    class Host(BaseHTTPRequestHandler):
+        def do_GET(self):
+            host.asked.append(self.path)
+            host.free.wait(60)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(saved(scene(64, 64)))
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Host) as host:
+        host.asked, host.free, host.name = [], threading.Event(), f"127.0.0.1:{host.server_port}"
+        threading.Thread(target=host.serve_forever, args=(0.01,)).start()
+        try:
+            yield host
+        finally:
+            host.free.set()
+            host.shutdown()
+
+
+def test_slow_fetches_keep_no_worker_from_others_and_do_not_count_as_waiting(chat_server, monkeypatch):
+    monkeypatch.setattr(service, "MAX_WORKERS", 1)
+    monkeypatch.setattr(service, "MAX_FETCHES", 2)
+    monkeypatch.setattr("runtime.http.fetching.MAX_FETCH_SECONDS", 60)
+    with (
+        slow_host() as host,
+        connected(chat_server.responder, max_wait=3, allow_media_host=(host.name,)) as raw,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        content = [{"type": "image_url", "image_url": f"http://{host.name}/a.png"}]
+        request = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+        fetching = [pool.submit(raw.post, CHAT, json=request) for _ in range(2)]
+        until(lambda: len(host.asked) == 2)
+        threading.Event().wait(3.1)
+        assert raw.post(CHAT, json=HELLO | {"max_tokens": 1}).status_code == 200
+        assert raw.post(CHAT, json=request).status_code == 429 and figures(raw)["refusals_total", "fetches"] == 1
+        host.free.set()
+        assert [each.result().status_code for each in fetching] == [200, 200]
+
+
+def test_slow_uploads_give_their_turns_to_a_fast_one_and_are_still_answered(responder, monkeypatch):
+    monkeypatch.setattr(body, "MAX_LARGE_BODIES", 1)
+    monkeypatch.setattr(body, "TURN_SECONDS", 0.05)
+    large = b'{"messages": [{"role": "user", "content": "Hello"}]}'.ljust(body.LARGE_BODY_BYTES + 1)
+    with connected(responder, max_wait=20) as raw:
+        slow = http.client.HTTPConnection(raw.base_url.host, raw.base_url.port, timeout=60)
+        with contextlib.closing(slow):
+            slow.request("POST", CHAT, large[:100], {"Content-Length": str(len(large))})
+            until(lambda: figures(raw)[("queue_requests",)] == 1)
+            assert raw.post(CHAT, content=large).status_code == 200
+            slow.send(large[100:])
+            assert slow.getresponse().status == 200
+
+
+@pytest.mark.parametrize(("forwarded", "logged"), [("10.0.0.7", "10.0.0.7"), ("my words status=500", "-")])
+def test_the_log_takes_only_an_address_from_a_proxy(raw, caplog, forwarded, logged):
+    with caplog.at_level(logging.INFO, "runtime"):
+        raw.get("/v1/models", headers={"x-forwarded-for": forwarded})
+    assert f"client={logged} route=/v1/models status=200" in caplog.messages
+
+
+@pytest.mark.parametrize(("size", "status"), [(60_000, 200), (70_000, 400)])
+def test_headers_that_come_whole_have_the_same_limit(raw, size, status):
+    assert raw.get("/health", headers={"x-filler": "a" * size}).status_code == status
