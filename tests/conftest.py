@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from compile.backends import eager
 from compile.tracing import buckets
@@ -13,7 +13,9 @@ from runtime import Engine
 from tests.support import kernel_cache, tiny
 from tests.support.reference import TextTransformers, Transformers
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
 
 
@@ -55,6 +57,11 @@ def _quick_collections():
     """An engine collects garbage as it loads and closes, which would walk all the libraries' objects each time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

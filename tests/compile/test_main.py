@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -20,6 +19,7 @@ from compile.overrides import presets, read_settings
 from compile.settings import Section, Settings
 from runtime.package.folder import Package, last_built
 from tests.support import tiny
+from tests.support.replies import until
 
 REPORTING_IMPORTS = """
 import sys
@@ -42,13 +42,6 @@ def _environment(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(pipeline.__file__).parents[1]), prepend=os.pathsep)
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -59,10 +52,10 @@ def ended(process):
 def end_when(condition, command, folder, how):
     """Sends the parent alone a signal, and waits for all that it started to end."""
     with psutil.Popen([sys.executable, *command], cwd=folder) as parent:
-        wait_for(lambda: condition() or parent.poll() is not None)
+        until(lambda: condition() or parent.poll() is not None, patience=300)
         descendants = parent.children(recursive=True)
         parent.send_signal(how)
-    wait_for(lambda: all(map(ended, descendants)))
+    until(lambda: all(map(ended, descendants)))
     return descendants
 
 

@@ -9,7 +9,7 @@ from runtime import Engine, InputError
 from runtime.answers.options import NAMES
 from runtime.engine import ChatOptions
 from runtime.responder import Responder
-from tests.support.reference import frame, user
+from tests.support.reference import frame, reply_ids, user
 from tests.support.replies import ENDLESS, is_idle, slowed, until
 
 GREEDY = {"temperature": 0, "max_tokens": 10}
@@ -27,10 +27,6 @@ def engine(responder):
     return Engine(responder)
 
 
-def ids(reply):
-    return [token.id for token in reply.tokens]
-
-
 def test_the_typed_options_are_those_that_the_engine_reads():
     assert ChatOptions.__annotations__.keys() == NAMES
 
@@ -40,16 +36,16 @@ def test_the_deltas_of_a_stream_add_up_to_the_reply(engine, messages):
     options = {"temperature": 1, "seed": 5, "max_tokens": 40}
     reply, deltas = engine.chat(messages, **options), list(engine.stream(messages, **options))
     assert "".join(delta.text for delta in deltas) == reply.text
-    assert [delta.token.id for delta in deltas] == ids(reply)
+    assert [delta.token.id for delta in deltas] == reply_ids(reply)
     assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + [reply.finish_reason]
     assert [delta.usage.completion_tokens for delta in deltas] == list(range(1, reply.usage.completion_tokens + 1))
 
 
 def test_chat_many_gives_each_conversation_its_own_reply_in_order(engine):
     conversations = [user(frame(256, 256, n) if n % 4 == 0 else None, f"Is it {n}?" * (11 - n)) for n in range(11)]
-    stop = {"stop_token_ids": ids(engine.chat(conversations[2], **GREEDY))[:1]}  # So that one overtakes the others.
-    alone = [ids(engine.chat(messages, **GREEDY, **stop)) for messages in conversations]
-    assert list(map(ids, engine.chat_many(conversations, **GREEDY, **stop))) == alone
+    stop = {"stop_token_ids": reply_ids(engine.chat(conversations[2], **GREEDY))[:1]}  # So that one ends early.
+    alone = [reply_ids(engine.chat(messages, **GREEDY, **stop)) for messages in conversations]
+    assert list(map(reply_ids, engine.chat_many(conversations, **GREEDY, **stop))) == alone
     assert engine.chat_many([]) == []
 
 
@@ -74,18 +70,34 @@ def test_chat_many_names_the_conversation_at_fault_and_cancels_the_rest(engine, 
     assert (len(pendings), refusal.value.param) == (2, "messages[0].content[0].image")
 
 
+@pytest.fixture
+def press_ctrl_c():
+    """Gives whether it was heard. A signal that lands just before a thread blocks does not wake it, so press again."""
+    heard = []
+
+    def interrupt_once(*_):
+        if not heard:
+            heard.append(True)
+            raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGINT, interrupt_once)
+    yield lambda: heard or signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
+
+
 @pytest.mark.parametrize(("method", "given", "count"), [("chat", HELLO, 1), ("chat_many", [HELLO] * 3, 3)])
-def test_ctrl_c_cancels_what_was_asked(engine, responder, method, given, count):
+def test_ctrl_c_cancels_what_was_asked(engine, responder, press_ctrl_c, method, given, count):
     def interrupt():
         until(lambda: len(pendings) == len(responder.loop.workload.scheduler.running) == count)
         main = threading.main_thread().ident
         until(lambda: sys._current_frames()[main].f_code.co_name in ("wait", "chat_many"))  # It awaits the replies.
-        signal.pthread_kill(main, signal.SIGINT)
+        until(press_ctrl_c)
 
     with slowed(responder) as pendings:
-        threading.Thread(target=interrupt).start()
+        (user_thread := threading.Thread(target=interrupt)).start()
         with pytest.raises(KeyboardInterrupt):
             getattr(engine, method)(given, **ENDLESS)
+        user_thread.join()
         until(lambda: is_idle(responder))
     assert [pending.cancelled() for pending in pendings] == [True] * count
 
@@ -121,6 +133,6 @@ def test_bad_input_raises_at_the_call(engine, call, message):
 
 
 def test_a_score_package_replies_with_the_first_token_through_every_call(qwen_engine, engine):
-    first = ids(engine.chat(HELLO, **GREEDY))[:1]
+    first = reply_ids(engine.chat(HELLO, **GREEDY))[:1]
     assert [delta.token.id for delta in qwen_engine.stream(HELLO)] == first
-    assert list(map(ids, qwen_engine.chat_many([HELLO] * 3))) == [first] * 3
+    assert list(map(reply_ids, qwen_engine.chat_many([HELLO] * 3))) == [first] * 3

@@ -16,14 +16,16 @@ from runtime.http.process import exposure
 from runtime.http.server import listen
 from runtime.http.settings import KEY_VARIABLE, Settings
 from tests.support.replies import until
-from tests.support.serving import CHAT, HELLO, figures, sent
+from tests.support.serving import CHAT, HELLO, MAX_WAIT, figures, sent
 
 ROOT = Path(__file__).parents[2]
 # Each step waits while the file `pause` exists, and fails as on a lost GPU once the file `lost` does.
+# The pause in which /health reports that failure lasts until `lost` is gone.
 STEERED = """
-import os, sys, time
+import asyncio, os, sys, time, types
 from runtime import serve
 from runtime.generation.generator import Generator
+from runtime.http import server
 
 def launch(self, launch=Generator.launch):
     while os.path.exists("pause") and self.scheduler.running:
@@ -32,7 +34,11 @@ def launch(self, launch=Generator.launch):
         raise RuntimeError("CUDA error: unspecified launch failure")
     return launch(self)
 
-Generator.launch = launch
+async def sleep(_):
+    while os.path.exists("lost"):
+        await asyncio.sleep(0.01)
+
+Generator.launch, server.asyncio = launch, types.SimpleNamespace(sleep=sleep)
 serve.main(sys.argv[1:])
 """
 
@@ -40,7 +46,7 @@ serve.main(sys.argv[1:])
 @contextlib.contextmanager
 def started(program, package, folder, **environment):
     """The server's process, and a client."""
-    arguments, pipe = [sys.executable, *program, package, "--port", "0"], subprocess.PIPE
+    arguments, pipe = [sys.executable, *program, package, "--port=0", f"--max-wait={MAX_WAIT}"], subprocess.PIPE
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
     with subprocess.Popen(arguments, cwd=folder, env=environment, stdout=pipe, stderr=pipe, text=True) as server:
         try:
@@ -85,6 +91,7 @@ def test_a_lost_device_fails_its_requests_and_health_and_ends_the_process(text_p
         (tmp_path / "lost").touch()
         assert "The device failed: CUDA error" in raw.post(CHAT, json=HELLO).json()["error"]["message"]
         assert raw.get("/health").status_code == 503
+        (tmp_path / "lost").unlink()
         assert "CRITICAL The device failed" in server.communicate(timeout=60)[1] and server.returncode == 1
 
 

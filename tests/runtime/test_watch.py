@@ -37,9 +37,10 @@ def start(qwen_package):
     """Runs the command in a process that cannot import what the base install lacks."""
 
     @contextlib.contextmanager
-    def start(*arguments, lacking=()):
+    def start(*arguments, lacking=(), setup="pass"):
         absent = dict.fromkeys(("rich", "transformers", "hydra", "compile", *lacking))
-        code = f"import runpy, sys; sys.modules.update({absent}); runpy.run_module('runtime.watch', None, '__main__')"
+        code = f"import runpy, sys; sys.modules.update({absent}); {setup}"
+        code += "; runpy.run_module('runtime.watch', None, '__main__')"
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with subprocess.Popen([sys.executable, "-c", code, qwen_package, *arguments], bufsize=0, **pipes) as process:
             try:
@@ -131,7 +132,8 @@ def test_a_text_model_is_refused(text_package, tmp_path):
 
 
 def test_sigterm_hangs_up_on_the_camera_and_leaves_whole_lines(start):
-    with rtsp.camera(scene()) as camera, start(camera.url, QUESTION) as process:
+    patient = "from runtime.watching import handover; handover._PARTING_SECONDS = 30"
+    with rtsp.camera(scene()) as camera, start(camera.url, QUESTION, setup=patient) as process:
         first = process.stdout.readline()
         process.terminate()
         out, err = process.communicate(timeout=60)

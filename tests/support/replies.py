@@ -8,11 +8,13 @@ from unittest import mock
 ENDLESS = {"ignore_eos": True, "max_tokens": 200}
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
+def until(condition, patience=60):
+    """Waits for a true value, and gives it."""
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.005)
+    return result
 
 
 def thinking_options(responder):
@@ -33,6 +35,7 @@ def is_idle(responder):
 @contextlib.contextmanager
 def slowed(responder):
     """Yields the list of replies submitted. Each token is held up, so an endless one outlasts the test."""
+    until(lambda: is_idle(responder))  # What an earlier test cancelled may still hold a slot.
     pendings, free = [], threading.Event()
 
     def slow(start):

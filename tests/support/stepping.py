@@ -7,6 +7,7 @@ from runtime.execution.executor import Executor
 from runtime.inputs.messages import parse_messages
 from runtime.responder import Responder
 from tests.support.late_device import LateDevice
+from tests.support.replies import is_idle
 
 
 class _Loop:
@@ -42,8 +43,7 @@ class Stepper:
     @property
     def empty(self):
         """Whether every slot and page is free."""
-        scheduler = self.scheduler
-        return not scheduler.running and not scheduler.waiting and scheduler.pages.free == scheduler.pages.count
+        return is_idle(self.responder)
 
     @property
     def tiles_seen(self):

@@ -6,8 +6,7 @@ from PIL import Image
 from compile.inspect import Inspection
 from compile.inspect.__main__ import main
 from compile.inspect.table import Table
-from runtime.backends import eager
-from tests.support import tiny
+from tests.support import faults, tiny
 
 VISION, TEXT = tiny.QWEN["vision_config"], tiny.QWEN["text_config"]
 
@@ -31,13 +30,7 @@ def test_a_programs_calls_and_buffers_follow_from_the_geometry(chat_package):
 
 
 def test_a_profile_counts_a_blocks_arithmetic_and_shows_the_one_that_is_off(qwen_package, monkeypatch):
-    load = eager.load
-
-    def faulty(path, device):
-        run = load(path, device)
-        return (lambda inputs: [x * 1.01 for x in run(inputs)]) if "vision_block" in path.name else run
-
-    monkeypatch.setattr(eager, "load", faulty)
+    faults.plant(monkeypatch, "vision_block", lambda run, inputs: [x * 1.01 for x in run(inputs)])
     profile = by_name(Inspection(qwen_package).profile())
     block, patches, width = profile.pop("vision_block_at_160"), 640, VISION["hidden_size"]
     products = patches * (4 * width**2 + 2 * width * VISION["intermediate_size"]) + 2 * patches**2 * width

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -7,12 +9,11 @@ from compile.pictures import draw_picture
 from compile.survey import survey
 from compile.verify.diagnose import diagnose
 from compile.verify.verdict import Case, Expectation
-from runtime.backends import eager
 from runtime.inputs.messages import Message
 from runtime.inputs.prompts import Prompter
 from runtime.package.folder import Package
 from runtime.scoring.job import Job, Query
-from tests.support import tiny
+from tests.support import faults, tiny
 
 
 @pytest.fixture(scope="module")
@@ -29,18 +30,12 @@ def plant(monkeypatch):
     """Passes a block's inputs and outputs through `fault`, from one of its calls on."""
 
     def planted(block, fault, first_call=0):
-        load, calls = eager.load, []
+        calls = itertools.count()
 
-        def faulty(path, device):
-            run = load(path, device)
+        def call(run, inputs):
+            return fault(inputs, run(inputs)) if next(calls) >= first_call else run(inputs)
 
-            def call(inputs):
-                calls.append(path)
-                return fault(inputs, run(inputs)) if len(calls) > first_call else run(inputs)
-
-            return call if path.name.startswith(block) else run
-
-        monkeypatch.setattr(eager, "load", faulty)
+        faults.plant(monkeypatch, block, call)
 
     return planted
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from runtime.backends import eager
 from runtime.errors import StillframeError
 from runtime.generation import columns as at
 from tests.support import tiny
+from tests.support.faults import plant
 
 
 def slightly_off(run, inputs):
@@ -43,13 +43,7 @@ FAULTS = {
 
 @pytest.mark.parametrize(("block", "fault"), FAULTS.values(), ids=FAULTS)
 def test_a_planted_fault_is_named(text_checkpoint, tmp_path, monkeypatch, block, fault):
-    load = eager.load
-
-    def faulty(path, device):
-        run = load(path, device)
-        return (lambda inputs: fault(run, inputs)) if path.name.startswith(block) else run
-
-    monkeypatch.setattr(eager, "load", faulty)
+    plant(monkeypatch, block, fault)
     with pytest.raises(StillframeError, match=rf"(?s)nothing was published.*first block to diverge is {block}"):
         tiny.build_inline(text_checkpoint, tmp_path / "package", *tiny.CHAT)
     assert not (tmp_path / "package").exists()

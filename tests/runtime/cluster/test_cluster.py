@@ -1,26 +1,27 @@
 """Two CPU replicas behind the real command. The tests share one cluster, and the last one stops it."""
 
-import base64
 import contextlib
+import functools
 import importlib.util
-import io
 import ipaddress
 import os
 import signal
+import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 
 import httpx
+import numpy as np
 import openai
 import psutil
 import pytest
-from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.odd_pictures import data_url, saved
+from tests.support.replies import until
 from tests.support.serving import serving
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
@@ -33,12 +34,7 @@ SHORT = HELLO | {"max_tokens": 8, "extra_body": {"ignore_eos": True}}
 LONG = SHORT | {"max_tokens": 400}
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
+eventually = functools.partial(until, patience=PATIENCE)
 
 
 def client_of(url):
@@ -105,8 +101,8 @@ def single(chat_engine):
 
 
 def test_replies_equal_the_single_servers(cluster, single):
-    Image.effect_noise((512, 320), 64).save(file := io.BytesIO(), "PNG")  # Too large to go inside Ray's message.
-    image = {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+    noise = np.random.default_rng(0).integers(0, 256, (320, 512), np.uint8)  # Too large to go inside Ray's message.
+    image = {"url": data_url(saved(noise))}
     content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": "What is this?"}]
     for request in (SHORT, SHORT | {"messages": [{"role": "user", "content": content}], "temperature": 1, "seed": 3}):
         expected, reply = single(**request), cluster.chat(**request)
@@ -160,7 +156,7 @@ def test_overload_gets_our_429_and_clients_that_leave_free_their_slots(cluster):
     eventually(lambda: list(cluster.figures("requests_in_progress").values()) == [0, 0])
 
     left = sum(cluster.figures("requests_total", status="499").values())
-    cluster.chat(**LONG, stream=True).close()
+    cluster.chat(**LONG | {"max_tokens": None}, stream=True).close()
     eventually(lambda: list(cluster.figures("requests_in_progress").values()) == [0, 0])
     assert sum(cluster.figures("requests_total", status="499").values()) == left + 1
 
@@ -169,8 +165,9 @@ def test_a_killed_replica_fails_only_what_it_held_and_is_replaced(cluster, singl
     expected, enough = single(**SHORT).choices, Event()
     streams = []
     while not all((held := cluster.figures("requests_in_progress")).values()):
+        before = held
         streams.append(cluster.chat(**LONG, stream=True))
-    victim, survivor = held
+    victim, survivor = sorted(held, key=before.get)  # The one that began last is furthest from its end.
     psutil.Process(int(victim.rpartition(":")[2])).kill()
 
     def ask():
@@ -204,11 +201,15 @@ def test_a_killed_replica_fails_only_what_it_held_and_is_replaced(cluster, singl
 
 
 def test_sigterm_drains_and_leaves_no_process(cluster):
-    stream = cluster.chat(**LONG, stream=True)
-    cluster.command.send_signal(signal.SIGTERM)
-    eventually(lambda: cluster.http.get("/health").status_code == 503)
-    with pytest.raises(openai.InternalServerError, match="shutting down"):
-        cluster.chat(**SHORT)
+    with socket.create_connection((cluster.http.base_url.host, cluster.http.base_url.port)) as upload:
+        # A body that has yet to come keeps the drain open, however soon the stream ends.
+        headers = f"Host: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 2"
+        upload.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\n\r\n".encode())
+        stream = cluster.chat(**LONG, stream=True)
+        cluster.command.send_signal(signal.SIGTERM)
+        eventually(lambda: cluster.http.get("/health").status_code == 503)
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            cluster.chat(**SHORT)
     assert list(stream)[-1].choices[0].finish_reason == "length"
     assert cluster.command.wait(PATIENCE) == 0
     eventually(lambda: not cluster.processes())

@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 
@@ -15,6 +16,13 @@ def stepper(chat_package):
 @pytest.fixture
 def text_stepper(text_package):
     return Stepper(text_package)
+
+
+@pytest.fixture
+def no_collection():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

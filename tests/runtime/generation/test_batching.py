@@ -1,15 +1,14 @@
 """A reply is the same whatever joins, leaves, is cancelled, overflows or runs out of pages beside it."""
 
-import gc
 import json
 import weakref
 
 import pytest
 import torch
 
-from runtime.backends import eager
 from runtime.errors import NumericError
 from runtime.generation import columns as at
+from tests.support import faults
 from tests.support.reference import frame, reply_ids, user
 from tests.support.stepping import Stepper
 
@@ -128,36 +127,26 @@ def test_a_reply_may_be_cancelled_while_it_waits_for_pages(small_package):
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
-def test_a_finished_request_lets_go_of_its_pictures_with_no_collection(stepper, cancelled):
-    gc.disable()
-    try:
-        future = stepper.start(user(frame(256, 256)))
-        media = weakref.ref(stepper.scheduler.waiting[0].media)
-        stepper.step(2)
-        if cancelled:
-            future.cancel()
-        stepper.finish()
-        assert media() is None
-    finally:
-        gc.enable()
+def test_a_finished_request_lets_go_of_its_pictures_with_no_collection(stepper, no_collection, cancelled):
+    future = stepper.start(user(frame(256, 256)))
+    media = weakref.ref(stepper.scheduler.waiting[0].media)
+    stepper.step(2)
+    if cancelled:
+        future.cancel()
+    stepper.finish()
+    assert media() is None
 
 
 @pytest.fixture
 def poisoned(text_package, monkeypatch):
     """One token's embedding overflows."""
-    load = eager.load
 
-    def faulty(path, device):
-        run = load(path, device)
-
-        def enter(inputs):
-            x, *turns = run(inputs)
-            return [torch.where(inputs[0][:, at.ID, None] == POISON, torch.inf, x), *turns]
-
-        return enter if path.name.startswith("text_enter") else run
+    def enter(run, inputs):
+        x, *turns = run(inputs)
+        return [torch.where(inputs[0][:, at.ID, None] == POISON, torch.inf, x), *turns]
 
     with monkeypatch.context() as patch:
-        patch.setattr(eager, "load", faulty)
+        faults.plant(patch, "text_enter", enter)
         return Stepper(text_package)
 
 

@@ -1,6 +1,5 @@
 """Closed questions, asked of a package that generates."""
 
-import gc
 import weakref
 
 import numpy as np
@@ -78,16 +77,12 @@ def test_a_cancelled_job_takes_its_queries_with_it(stepper):
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
-def test_a_finished_job_lets_go_of_its_picture_with_no_collection(stepper, cancelled):
-    gc.disable()
-    try:
-        stepper.generator.add(task := Task(job(stepper, *(([n], [1]) for n in range(6)))))
-        tile, future = weakref.ref(task.job.picture.tiles[0]), task.future
-        del task
-        stepper.step(2)
-        if cancelled:
-            future.cancel()
-        stepper.finish()
-        assert tile() is None
-    finally:
-        gc.enable()
+def test_a_finished_job_lets_go_of_its_picture_with_no_collection(stepper, no_collection, cancelled):
+    stepper.generator.add(task := Task(job(stepper, *(([n], [1]) for n in range(6)))))
+    tile, future = weakref.ref(task.job.picture.tiles[0]), task.future
+    del task
+    stepper.step(2)
+    if cancelled:
+        future.cancel()
+    stepper.finish()
+    assert tile() is None

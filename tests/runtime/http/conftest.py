@@ -1,23 +1,19 @@
 import contextlib
 from types import SimpleNamespace
 
-import httpx
 import openai
 import pytest
 
 from runtime.responder import Responder
-from tests.support.serving import serving
+from tests.support.serving import connected
 
 
 @contextlib.contextmanager
 def served(package):
     """`client` is the `openai` package's. `raw` is for what that hides or will not send."""
-    with contextlib.closing(Responder(package)) as responder, serving(responder) as url:
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        with (
-            openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct) as client,
-            httpx.Client(base_url=url, timeout=60, trust_env=False) as raw,
-        ):
+    with contextlib.closing(Responder(package)) as responder, connected(responder) as raw:
+        url, direct = str(raw.base_url), openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct) as client:
             yield SimpleNamespace(responder=responder, url=url, client=client, raw=raw)
 
 

@@ -104,15 +104,6 @@ def test_under_overload_the_rate_holds_and_refusals_come_at_once(server, max_wai
     simulation = Simulation(**server, max_wait=max_wait)
     arrivals = simulation.poisson(load, seconds)
     seen = simulation.offer(arrivals)
-    print(
-        server,
-        max_wait,
-        load,
-        sum(start < seconds for start in seen.starts) / simulation.capacity / seconds,
-        len(seen.late),
-        len(seen.refused),
-        len(seen.starts),
-    )
     assert sum(start < seconds for start in seen.starts) >= 0.9 * simulation.capacity * seconds
     assert len(seen.starts) + len(seen.refused) + len(seen.late) == len(arrivals)
     assert max(seen.waits) <= max_wait and seen.bytes <= 512 * 2**20 and seen.requests <= 256

@@ -2,23 +2,13 @@ import http.client
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from runtime.errors import NumericError
 from runtime.responder import Responder
 from tests.support.odd_pictures import data_url, saved, scene
-from tests.support.serving import serving
-
-CHAT = "/v1/chat/completions"
-HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
-
-
-def figures(raw):
-    families = text_string_to_metric_families(raw.get("/metrics").text)
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+from tests.support.serving import CHAT, HELLO, connected, figures, settled
 
 
 def test_the_model_is_listed_with_its_longest_prompt(client, qwen_engine, responder):
@@ -29,7 +19,7 @@ def test_the_model_is_listed_with_its_longest_prompt(client, qwen_engine, respon
 
 def test_health_is_200_only_while_the_engine_can_answer(qwen_package):
     responder = Responder(qwen_package)
-    with serving(responder) as url, httpx.Client(base_url=url, timeout=60, trust_env=False) as raw:
+    with connected(responder) as raw:
         assert raw.get("/health").status_code == 200
         responder.close()
         for response in (raw.get("/health"), raw.post(CHAT, json=HELLO)):
@@ -37,15 +27,15 @@ def test_health_is_200_only_while_the_engine_can_answer(qwen_package):
 
 
 def test_metrics_count_requests_times_and_tokens(raw):
-    before = figures(raw)
+    before = settled(raw)
     usage = raw.post(CHAT, json=HELLO).json()["usage"]
     raw.post(CHAT, json={})
     grown = {key: value - before.get(key, 0) for key, value in figures(raw).items()}
-    assert grown["stillframe_requests_total", CHAT, "200"] == grown["stillframe_requests_total", CHAT, "400"] == 1
-    assert grown["stillframe_request_seconds_count", CHAT] == 1
-    assert grown["stillframe_tokens_total", "prompt"] == usage["prompt_tokens"]
-    assert grown["stillframe_tokens_total", "completion"] == 1
-    assert grown["stillframe_requests_in_progress",] == 0
+    assert grown["requests_total", CHAT, "200"] == grown["requests_total", CHAT, "400"] == 1
+    assert grown["request_seconds_count", CHAT] == 1
+    assert grown["tokens_total", "prompt"] == usage["prompt_tokens"]
+    assert grown["tokens_total", "completion"] == 1
+    assert grown["requests_in_progress",] == 0
 
 
 @pytest.mark.parametrize(("method", "path", "status"), [("POST", "/chat/completions", 404), ("GET", CHAT, 405)])
@@ -79,10 +69,10 @@ def test_a_fault_of_ours_goes_to_the_log_and_not_to_the_client(raw, responder, m
 
 
 def test_a_client_that_leaves_mid_body_logs_nothing(responder, caplog):
-    with serving(responder) as url:
-        connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
+    with connected(responder) as raw:
+        connection = http.client.HTTPConnection(raw.base_url.host, raw.base_url.port, timeout=60)
         connection.request("POST", CHAT, body=b"{", headers={"Content-Length": "100"})
-        assert httpx.get(f"{url}/health", timeout=60, trust_env=False).status_code == 200
+        assert raw.get("/health").status_code == 200
         connection.close()
     assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
 
@@ -95,13 +85,14 @@ def test_later_requests_are_prepared_and_health_answers_while_the_device_is_busy
         free.wait()
         return score(job)
 
+    settled(raw)
     monkeypatch.setattr(responder, "score", busy)
     with ThreadPoolExecutor(3) as pool:
         requests = [pool.submit(raw.post, CHAT, json=HELLO) for _ in range(3)]
         try:
             assert all(prepared.acquire(timeout=60) for _ in requests)
             assert raw.get("/health").status_code == 200
-            assert figures(raw)["stillframe_requests_in_progress",] == 3
+            assert figures(raw)["requests_in_progress",] == 3
         finally:
             free.set()
     assert [request.result().status_code for request in requests] == [200] * 3

@@ -5,14 +5,13 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime.http import body
 from tests.support.odd_pictures import data_url, saved, scene
-from tests.support.serving import serving
+from tests.support.serving import connected
 
 URL = data_url(saved(scene(8, 8)))
 SOUND_REQUESTS = {
@@ -144,7 +143,7 @@ def test_large_bodies_take_turns_and_small_ones_pass_them(responder, monkeypatch
         return decide(*arguments)
 
     monkeypatch.setattr(responder, "decide", first_one_waits)
-    with serving(responder) as url, httpx.Client(base_url=url, timeout=60, trust_env=False) as raw:
+    with connected(responder) as raw:
         with ThreadPoolExecutor(3) as pool:
             try:
                 requests = [pool.submit(raw.post, route, content=large)]

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.clips import clip, moving
 from tests.support.odd_pictures import data_url, saved, scene
+from tests.support.serving import CHAT
 
-CHAT = "/v1/chat/completions"
 QUESTION = {"type": "text", "text": "Describe the scene."}
 SCHEMA = {
     "type": "object",

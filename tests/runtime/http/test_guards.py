@@ -88,8 +88,11 @@ def test_a_playlist_cannot_name_a_file(chat_server, tmp_path):
 def reply_to(raw, data):
     """What the server sends before it closes the connection."""
     with socket.create_connection((raw.base_url.host, raw.base_url.port), 60) as link:
-        link.sendall(data)
-        return link.recv(4096)
+        try:
+            link.sendall(data)
+            return link.recv(4096)
+        except ConnectionResetError:  # It closed just as the data came.
+            return b""
 
 
 @pytest.mark.parametrize("data", [b"", b"POST /v1/completions HTTP/1.1\r\nHost: a"])

@@ -2,17 +2,13 @@
 
 import asyncio
 import contextlib
-import http.client
-import json
 import socket
 import sys
 import threading
 import weakref
 
-import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from runtime.generation import columns
 from runtime.generation.generator import Generator
@@ -20,34 +16,14 @@ from runtime.http import body, relay, server, service
 from runtime.inputs import budget
 from tests.support.odd_pictures import data_url, saved, scene
 from tests.support.replies import ENDLESS, is_idle, slowed, until
-from tests.support.serving import serving
-
-CHAT = "/v1/chat/completions"
-HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
-
-
-@contextlib.contextmanager
-def sent(url, route=CHAT, **request):
-    """A request whose client leaves at the end of the block."""
-    with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
-        connection.request("POST", route, json.dumps({**HELLO, **ENDLESS, **request}))
-        yield connection
+from tests.support.serving import CHAT, HELLO, connected, figures, sent, serving, settled
 
 
 @pytest.fixture
 def grown(chat_server):
     """How much a figure has grown in this test, once no request is left."""
-
-    def figures():
-        families = text_string_to_metric_families(chat_server.raw.get("/metrics").text)
-        return {(s.name.removeprefix("stillframe_"), *s.labels.values()): s.value for f in families for s in f.samples}
-
-    def settled():
-        until(lambda: not figures()["requests_in_progress",])
-        return figures()
-
-    before = settled()
-    return lambda *key: settled().get(key, 0) - before.get(key, 0)
+    before = settled(chat_server.raw)
+    return lambda *key: settled(chat_server.raw).get(key, 0) - before.get(key, 0)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -56,7 +32,7 @@ def test_a_client_that_leaves_frees_its_slots(chat_server, grown, caplog, route,
     responder = chat_server.responder
     with slowed(responder) as pendings:
         with sent(chat_server.url, route, prompt=["a", "b"], stream=stream):
-            until(lambda: len(responder.loop.workload.scheduler.running) == count)
+            until(lambda: len(pendings) == len(responder.loop.workload.scheduler.running) == count)
         until(lambda: is_idle(responder))
         assert [pending.cancelled() for pending in pendings] == [True] * count
     assert (grown("requests_total", route, "499"), grown("request_seconds_count", route)) == (1, 0)
@@ -67,7 +43,7 @@ def test_a_client_that_leaves_while_it_waits_for_a_slot_is_dropped_alone(chat_se
     with slowed(chat_server.responder) as pendings, contextlib.ExitStack() as staying:
         for _ in range(4):
             staying.enter_context(sent(chat_server.url))
-        until(lambda: len(chat_server.responder.loop.workload.scheduler.running) == 4)
+        until(lambda: len(pendings) == len(chat_server.responder.loop.workload.scheduler.running) == 4)
         with sent(chat_server.url):
             until(lambda: len(pendings) == 5)
         until(pendings[-1].cancelled)
@@ -76,20 +52,18 @@ def test_a_client_that_leaves_while_it_waits_for_a_slot_is_dropped_alone(chat_se
 
 
 def test_clients_that_leave_before_they_are_submitted_never_run(chat_server, monkeypatch):
-    responder, preparing, free, closed = chat_server.responder, threading.Event(), threading.Event(), []
+    responder, preparing, free = chat_server.responder, threading.Event(), threading.Event()
     monkeypatch.setattr(service, "MAX_WORKERS", 1)
-    close = relay.Relay.close
-    monkeypatch.setattr(relay.Relay, "close", lambda self: close(self) or closed.append(self))
-    with slowed(responder) as pendings, monkeypatch.context() as patch, serving(responder) as url:
+    with slowed(responder) as pendings, monkeypatch.context() as patch, connected(responder) as raw:
         chat = responder.chat
         patch.setattr(responder, "chat", lambda *given: preparing.set() or (free.wait(60) and chat(*given)))
-        with sent(url):
+        with sent(raw.base_url):
             assert preparing.wait(60)
-            with sent(url):  # This one waits for the only worker.
+            with sent(raw.base_url):  # This one waits for the only worker.
                 pass
-        until(lambda: len(set(closed)) == 2)
+        until(lambda: figures(raw).get(("requests_total", CHAT, "499")) == 2)
         free.set()
-        assert httpx.post(url + CHAT, json=HELLO | {"max_tokens": 1}, timeout=60, trust_env=False).status_code == 200
+        assert raw.post(CHAT, json=HELLO | {"max_tokens": 1}).status_code == 200
     assert [pending.cancelled() for pending in pendings] == [False]
 
 

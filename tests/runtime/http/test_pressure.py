@@ -33,7 +33,7 @@ def full(responder, raw):
     with slowed(responder) as pendings, contextlib.ExitStack() as clients:
         for count in range(1, responder.slots + 1):
             clients.enter_context(sent(raw.base_url))
-            until(lambda count=count: len(responder.loop.workload.scheduler.running) == count)
+            until(lambda count=count: len(pendings) == len(responder.loop.workload.scheduler.running) == count)
         yield pendings
     until(lambda: is_idle(responder))
 
@@ -62,8 +62,10 @@ def test_a_full_queue_refuses_and_serves_again_once_it_has_room(chat_server, set
 
 
 def test_a_request_that_cannot_start_in_time_is_refused_and_never_runs(chat_server):
-    with connected(chat_server.responder, max_wait=2) as raw, full(chat_server.responder, raw) as pendings:
-        assert_refused(raw.post(CHAT, json=HELLO), "--max-wait")
+    responder = chat_server.responder
+    with full(responder, chat_server.raw) as pendings, connected(responder, max_wait=0.5) as raw:
+        # On a busy machine, one may be refused before it has reached the engine.
+        until(lambda: assert_refused(raw.post(CHAT, json=HELLO), "--max-wait") or pendings[4:])
         until(pendings[4].cancelled)
 
 
@@ -79,9 +81,17 @@ def test_a_score_package_refuses_too(responder, monkeypatch):
     assert_refused(refused, "--max-queue")
 
 
-def test_a_full_cache_delays_replies_and_changes_none(text_server):
+def test_a_full_cache_delays_replies_and_changes_none(text_server, monkeypatch):
     raw, texts = text_server.raw, [f"{n}" + " ?" * 140 for n in range(5)]
     alone, before = [ask(raw, text, 60) for text in texts], figures(raw)["preemptions_total",]
+    launch, together = Generator.launch, threading.Event()
+
+    def launch_once_all_have_come(generator):
+        if len(generator.scheduler.waiting) == len(texts):
+            together.set()
+        return launch(generator) if together.is_set() else None
+
+    monkeypatch.setattr(Generator, "launch", launch_once_all_have_come)
     with ThreadPoolExecutor(5) as pool:
         assert_same(list(pool.map(lambda text: ask(raw, text, 60), texts)), alone)
     assert figures(raw)["preemptions_total",] > before
@@ -90,7 +100,7 @@ def test_a_full_cache_delays_replies_and_changes_none(text_server):
 
 def test_bad_requests_and_clients_that_leave_change_no_neighbours_reply(chat_server, monkeypatch):
     raw, responder, texts = chat_server.raw, chat_server.responder, ["One", "Two"]
-    alone, deliver, meddled = [ask(raw, text, 40) for text in texts], Generator.deliver, threading.Event()
+    alone, deliver, meddled = [ask(raw, text, 120) for text in texts], Generator.deliver, threading.Event()
     scheduler = responder.loop.workload.scheduler
     monkeypatch.setattr(Generator, "deliver", lambda *given: (meddled.wait(0.2), deliver(*given)))
     picture = {"type": "image_url", "image_url": data_url(saved(scene(512, 320)))}
@@ -98,7 +108,7 @@ def test_bad_requests_and_clients_that_leave_change_no_neighbours_reply(chat_ser
     dead_end = {"name": "a", "schema": {"type": "array", "minItems": 1, "items": {"$ref": "#/items"}}}
 
     with ThreadPoolExecutor(2) as pool:
-        neighbours = [pool.submit(ask, raw, text, 40) for text in texts]
+        neighbours = [pool.submit(ask, raw, text, 120) for text in texts]
         until(lambda: len(scheduler.running) == 2)
         for stream in (False, True):
             with sent(chat_server.url, messages=[{"role": "user", "content": [picture] * 3}], stream=stream) as client:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from runtime.errors import InputError
+from runtime.watching import handover
 from runtime.watching.answering import Answering
 from runtime.watching.frames import Damage, Frame, Source
 from tests.support.odd_pictures import saved
@@ -62,7 +63,7 @@ def test_a_live_source_is_drained_meanwhile_and_gives_its_newest_frame(stop):
     assert next(results).answers == 0
     for frame in (*map(flat, range(1, 50)), Frame(50, b"\x89PNG, but damaged"), flat(51), None):
         arriving.put(frame)
-    until(lambda: not any(thread.name == "stillframe-source" for thread in threading.enumerate()))
+    until(lambda: not handover._running(stop))
     assert [(result.number, result.answers) for result in results] == [(51, 51)]
 
 
@@ -77,7 +78,8 @@ def test_a_fault_in_a_frame_spares_the_rest_and_one_in_the_questions_does_not(st
         next(results)
 
 
-def test_closing_waits_for_the_source_to_hang_up_though_a_frame_is_being_decoded(stop):
+def test_closing_waits_for_the_source_to_hang_up_though_a_frame_is_being_decoded(stop, monkeypatch):
+    monkeypatch.setattr(handover, "_PARTING_SECONDS", 60)
     decoding, hung_up = threading.Event(), threading.Event()
 
     class Slow(Frame):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from runtime.errors import InputError
-from runtime.watching import camera, video
+from runtime.watching import camera, handover, video
 from tests.support import clips, rtsp
 from tests.support.odd_pictures import scene
 from tests.support.replies import until
@@ -89,7 +89,7 @@ def test_a_decoder_that_falls_behind_skips_to_the_newest_key_frame(tmp_path, sto
     numbers = itertools.count()
     frames = video.keep_up(av.open(path), numbers, stop)
     first = next(frames)
-    until(lambda: not any(thread.name == "stillframe-source" for thread in threading.enumerate()))
+    until(lambda: not handover._running(stop))
     rest = list(frames)
     assert [frame.number for frame in rest] == list(range(max(50, first.number + 1), 60))
     assert np.mean(rest[-1].open()) == pytest.approx(4 * 59, abs=1.9)

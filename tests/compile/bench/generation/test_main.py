@@ -1,6 +1,13 @@
 import pytest
 
+from compile.bench.generation import load
 from compile.bench.generation.summary import FIGURES
+
+
+@pytest.fixture(autouse=True)
+def _several_rounds(monkeypatch):
+    """A tiny model's reply is so short that one pause of the machine keeps a round's replies from overlapping."""
+    monkeypatch.setattr(load, "_during", lambda *_: range(3))
 
 
 def test_one_run_gives_every_figure(bench, chat_package, capsys):

@@ -126,8 +126,9 @@ def test_the_webcam_is_asked_about_until_it_stops_through_a_lost_connection(page
     page.fill(".choices", "red, green, blue")
     expect(page.locator(".label")).to_have_text(["red", "green", "blue"])
 
-    page.route(DECISIONS, lambda route: route.abort(), times=1)
+    page.route(DECISIONS, lambda route: route.abort())
     expect(page.locator("#questions-problem")).to_contain_text("cannot be reached")
+    page.unroute(DECISIONS)
     expect(page.locator("#questions-problem")).to_be_empty()
 
     first = page.evaluate_handle("video.srcObject.getTracks()[0]")
@@ -155,21 +156,22 @@ def test_it_explains_a_webcam_that_the_browser_withholds(page, score_server):
 
 
 def test_it_waits_as_long_as_a_busy_server_asks_even_if_asked_again(page, score_server):
-    times = []
+    times, refusals = [], None
 
-    def busy_once(route):
+    def busy_until_seen(route):
         times.append(time.monotonic())
-        if len(times) > 1:
+        if refusals:
             return route.continue_()
         return route.fulfill(status=429, headers={"retry-after": "2"}, json={"error": {"message": "Busy."}})
 
-    page.route(DECISIONS, busy_once)
+    page.route(DECISIONS, busy_until_seen)
     page.goto(score_server.url)
     page.click("#ask")
     expect(page.locator("#questions-status")).to_contain_text("busy")
+    refusals = len(times)
     page.click("#ask")
     expect(page.get_by_role("meter")).to_have_count(2)
-    assert times[1] - times[0] >= 2
+    assert times[refusals] - times[refusals - 1] >= 2
 
 
 def test_an_api_key_is_asked_for_until_it_is_right_and_lasts_through_a_reload(page, responder):

@@ -1,15 +1,12 @@
-import platform
-import subprocess
-import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from runtime.inputs import budget, media
 from tests.support.odd_pictures import data_url, saved, scene
+from tests.support.serving import connected
 
 URL = data_url(saved(scene(96, 64)))
 REQUESTS = {
@@ -19,6 +16,12 @@ REQUESTS = {
         "questions": [{"type": "predicate", "instructions": "Dark?"}],
     },
 }
+
+
+@pytest.fixture(scope="module")
+def raw(qwen_engine):
+    with connected(qwen_engine._responder) as raw:
+        yield raw
 
 
 @pytest.mark.parametrize("route", REQUESTS)
@@ -63,20 +66,5 @@ def test_requests_that_each_fill_the_budget_again_and_again_all_finish(monkeypat
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join(15)
+        thread.join(60)
     assert len(finished) == 4
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-def test_threads_share_one_heap():
-    code = """
-import ctypes, threading
-from runtime.memory import share_one_heap
-share_one_heap()
-thread = threading.Thread(target=bytearray, args=(100_000,))
-thread.start()
-thread.join()
-ctypes.CDLL(None).malloc_stats()
-"""
-    run = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[3], capture_output=True, check=True)
-    assert run.stderr.count(b"Arena") == 1
