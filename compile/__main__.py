@@ -1,5 +1,8 @@
 """Compiles a vision-language model into a package that `python -m runtime.serve` serves."""
 
+import compile.prerequisites  # noqa: F401
+
+# isort: split
 import re
 import shlex
 from collections.abc import Sequence

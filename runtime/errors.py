@@ -22,5 +22,5 @@ class NumericError(StillframeError):
 
 
 def install_extra(name: str) -> str:
-    """The remedy for a missing extra. It names the folder, as the name on PyPI is not this project's."""
-    return f"In Stillframe's folder, run: pip install '.[{name}]'"
+    """The remedy for a missing extra. It gives no name, as the one on PyPI is not this project's."""
+    return f"Add the extra from the folder, wheel or URL that you installed, as in: pip install '.[{name}]'"

@@ -50,7 +50,9 @@ def main(arguments: Sequence[str]) -> None:
             instruction=asked.instruction,
             list_choices=not asked.no_list_choices,
         )
-        _write(stack.enter_context(contextlib.closing(answering.results(ask))), engine.name, asked.changes, progress)
+        results = stack.enter_context(contextlib.closing(answering.results(ask)))
+        stack.callback(responder.loop.close, cancel=True)  # Or a stop would wait for answers that nobody reads.
+        _write(results, engine.name, asked.changes, progress)
     if progress.damaged and not source.live:
         raise InputError(f"Not all of the source could be read. See the {progress.damaged:,} reported above.")
 

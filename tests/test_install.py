@@ -80,3 +80,12 @@ def test_it_compiles_at_start_through_an_outside_backend_and_its_package_then_st
         (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")
     with served(copy, path=f"{tmp_path}:{site}") as (client, _):
         assert likeliest(client) == expected
+
+
+@pytest.mark.parametrize("name", ["compile", "cache", "fit", "bench"])
+def test_without_the_extra_a_compilers_command_names_it(site, name):
+    absent = dict.fromkeys(["hydra", "omegaconf", "yaml", "rich", "httpx", "transformers", "matplotlib"])
+    code = f"import runpy, sys; sys.modules.update({absent}); runpy.run_path(sys.argv[1], run_name='__main__')"
+    command = [sys.executable, "-c", code, site / f"bin/stillframe-{name}"]
+    ended = subprocess.run(command, cwd=site, capture_output=True, text=True, check=False)
+    assert ended.stderr.startswith("error: This command needs the compiler") and "'.[compile]'" in ended.stderr

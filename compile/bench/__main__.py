@@ -1,5 +1,8 @@
 """Measures a package's rate, latency and memory, beside transformers and the hardware's floor, or under load."""
 
+import compile.prerequisites  # noqa: F401
+
+# isort: split
 import argparse
 import math
 import os

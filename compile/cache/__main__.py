@@ -1,5 +1,8 @@
 """Lists, prunes and fills the cache of packages and kernels."""
 
+import compile.prerequisites  # noqa: F401
+
+# isort: split
 import argparse
 import math
 import time

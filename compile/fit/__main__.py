@@ -1,5 +1,8 @@
 """Measures this machine, and prints the command that builds the largest pixel budget that sustains a rate."""
 
+import compile.prerequisites  # noqa: F401
+
+# isort: split
 from collections.abc import Sequence
 
 from compile.__main__ import usage as compiler_usage

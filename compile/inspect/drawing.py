@@ -81,8 +81,11 @@ def draw_profile(title: str, rows: Sequence[Mapping[str, Any]], flops: float, ba
     axes["time"].barh(places, [row["ms"] for row in rows], color=colours)
     axes["time"].set(xlabel="ms in the request")
     for key, marker, label in (("error", "o", "this package"), ("torch_error", "x", "PyTorch's own kernels")):
-        axes["error"].plot([max(row[key], 1e-9) for row in rows], places, marker, label=label)
-    axes["error"].set(xlabel="relative error against FP32, at the worst layer", xscale="log")
+        if key == "error" or any(row[key] for row in rows):  # In FP32, PyTorch's own are the reference.
+            axes["error"].plot([row[key] for row in rows], places, marker, label=label, clip_on=False)
+    least = min((row[key] for row in rows for key in ("error", "torch_error") if row[key] > 0), default=1e-7)
+    axes["error"].set_xscale("symlog", linthresh=10 ** np.floor(np.log10(least)))  # A plain log has no place for 0.
+    axes["error"].set(xlabel="relative error against FP32, at the worst layer", xlim=(0, None))
     axes["error"].legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     for name in ("time", "error"):
         axes[name].set_yticks(places, kernels)

@@ -16,7 +16,7 @@ class Node:
     writes: set[str] = field(default_factory=set)
     """These two are shared buffers."""
     sources: dict[str, list[Spec]] = field(default_factory=dict)
-    """The kernels whose values it takes, and the values of one call."""
+    """The kernels whose values it takes, and the values of its first call."""
 
     @property
     def weight_bytes(self) -> int:
@@ -34,7 +34,7 @@ def fold(program: Program, weights: Mapping[str, Spec]) -> list[Node]:
         node.reads |= {name for name in call.inputs if name not in weights and name not in makers}
         node.writes |= {name for name in call.outputs if not is_temporary(name)}
         for maker in {makers[name] for name in call.inputs if name in makers}:
-            node.sources[maker] = [program.values[name] for name in call.inputs if makers.get(name) == maker]
+            node.sources.setdefault(maker, [program.values[name] for name in call.inputs if makers.get(name) == maker])
         makers |= dict.fromkeys(call.outputs, call.kernel)
     return list(nodes.values())
 

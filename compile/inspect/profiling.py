@@ -85,5 +85,7 @@ def _work(seen: Comparison) -> tuple[int, int]:
     inputs = [empty(spec_of(x), "meta") for x in seen.inputs]
     with FlopCounterMode(display=False) as counter:
         results = seen.block.function(Operators())(*inputs)
-    read = [x for x, name in zip(inputs, seen.call.inputs, strict=True) if not name.startswith(WRITTEN)]
-    return counter.get_total_flops(), sum(x.nbytes for x in (*read, *results))
+    flops = counter.get_total_flops()
+    unread = WRITTEN if flops else (*WRITTEN, "text.embedding")  # A look-up reads only the rows that it gives.
+    read = [x for x, name in zip(inputs, seen.call.inputs, strict=True) if not name.startswith(unread)]
+    return flops, sum(x.nbytes for x in (*read, *results))

@@ -11,13 +11,14 @@ from runtime.command import module_command
 from runtime.errors import StillframeError, install_extra
 
 
+def check_compiler(purpose: str) -> None:
+    if missing := [name for name in ("hydra", "rich", "transformers") if not importlib.util.find_spec(name)]:
+        raise StillframeError(f"{purpose} needs the compiler, and {missing[0]} is missing. {install_extra('compile')}")
+
+
 def cached_or_built(overrides: Sequence[str]) -> Path:
     """The child reports its progress, and any error, on standard error. Call from the main thread."""
-    if missing := [name for name in ("hydra", "transformers") if not importlib.util.find_spec(name)]:
-        raise StillframeError(
-            f"Serving from key=value needs the compiler, and {missing[0]} is missing. "
-            f"{install_extra('compile')}. Or name a package's folder."
-        )
+    check_compiler("Serving from key=value, and not from a package's folder,")
     command = [*module_command("compile.cache"), "build", "--", *overrides]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
 

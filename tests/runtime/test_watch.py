@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,6 +91,8 @@ def test_changes_keeps_the_first_line_and_those_whose_choice_differs_from_the_la
     lines, _, status = run(clip, "--changes", "--question", QUESTION, "--choices", *choices)
     assert [(line["position"], line["answers"][QUESTION]["choice"]) for line in lines] == [(0, a), (0.2, b), (0.4, a)]
     assert status == 0
+    manual = json.loads((Path(__file__).parents[2] / "docs/watch.md").read_text().split("```json")[1].split("```")[0])
+    assert list(manual) == list(lines[0]) and list(*manual["answers"].values()) == list(lines[0]["answers"][QUESTION])
 
 
 def test_a_terminal_gets_one_line_of_progress_that_is_cleared_at_the_end(run, tmp_path, monkeypatch):
