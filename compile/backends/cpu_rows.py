@@ -1,5 +1,6 @@
-"""A step of a few tokens on a CPU, by the C++ beside this file. Libraries and Inductor's own loops are slower."""
+"""Matrix products and a token's attention on a CPU, by the C++ in `cpu/`, where the libraries are slower."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -11,7 +12,8 @@ from compile.formats.integers import Integers
 from compile.models.matrix import Dense, Matrix
 from runtime.generation import columns as at
 
-_BF16, _INT8, _FP8, _INT4 = range(4)
+_BF16, _INT8, _FP8, _INT4, _FP32 = range(5)
+_PLAIN = {torch.bfloat16: _BF16, torch.float32: _FP32}
 _STEP = 32
 
 
@@ -32,15 +34,20 @@ _multiply_rows.register_fake(lambda x, weights, *_: x.new_empty(x.shape[0] * wei
 def inductor_settings() -> dict[str, object]:
     """Inductor writes `extern` and an operator's C declaration into the library. Ours brings its definition along."""
     constants = f"namespace rows {{ constexpr int PAGE = {at.PAGE}, PAGES = {at.PAGES}, LENGTH = {at.LENGTH}; }}"
-    source = f'"C++" {{\n{constants}\n{Path(__file__).with_suffix(".h").read_text()}}}'
+    folder = Path(__file__).with_name("cpu")
+    main = (folder / "operators.h").read_text("utf-8")
+    whole = re.sub(r'#include "(.*)"', lambda name: (folder / name[1]).read_text("utf-8"), main)
+    source = f'"C++" {{\n{constants}\n{whole}}}'
     own = torch.ops.stillframe
     return {"aot_inductor.custom_ops_to_c_shims": {own.multiply_rows.default: [source], own.attend_row.default: []}}
 
 
 def multiply_rows(x: Tensor, matrix: Matrix) -> Tensor | None:
     """x [T, inputs] → [T, outputs], both in FP32. None for a matrix that has no kernel here."""
-    if isinstance(matrix, Dense) and matrix.weight.dtype == torch.bfloat16 and matrix.inputs % _STEP == 0:
-        stored = matrix.weight, matrix.weight, _BF16, _STEP
+    if matrix.inputs % _STEP or matrix.outputs % _STEP:
+        return None
+    if isinstance(matrix, Dense) and matrix.weight.dtype in _PLAIN:
+        stored = matrix.weight, matrix.weight, _PLAIN[matrix.weight.dtype], _STEP
     elif isinstance(matrix, Float8):
         stored = matrix.codes, matrix.scales, _FP8, matrix.scheme.group
     elif isinstance(matrix, Integers) and matrix.scheme.bits == 8:

@@ -25,13 +25,12 @@ GENERATES = UNPACKS = True
 
 class CpuOperators(Operators):
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if (product := self._own(x, matrix)) is not None:
+            return product.to(x.dtype)
         if self.rows(x) > FEW_ROWS and _emulated(x):
             if isinstance(matrix, Dense):
                 matrix = Dense(matrix.inputs, matrix.outputs, weight=matrix.weight.float())
             return super().multiply(x.float(), matrix).to(x.dtype)
-        most = FEW_ROWS if isinstance(matrix, Packed) or _emulated(x) else 1
-        if self.rows(x) <= most and (product := cpu_rows.multiply_rows(x.float(), matrix)) is not None:
-            return product.to(x.dtype)
         if self.rows(x) > 1 or isinstance(matrix, CpuInt4) or not isinstance(matrix, (Dense, Packed)):
             return super().multiply(x, matrix)
         # As a sum it becomes one loop over the stored weight, which is faster than the libraries' kernels.
@@ -46,6 +45,9 @@ class CpuOperators(Operators):
         return super().attend_paged(qkv, turn, cache, step, decode)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        matrix = Dense(weight.shape[1], weight.shape[0], weight=weight)
+        if (product := self._own(x.flatten(0, -2), matrix)) is not None:
+            return (product.view(*x.shape[:-1], -1) + bias).to(x.dtype)
         if _emulated(x):
             return super().linear(x.float(), weight.float(), bias.float()).to(x.dtype)
         return super().linear(x, weight, bias)
@@ -56,6 +58,12 @@ class CpuOperators(Operators):
         # The same function, as (1 + tanh u) / 2 is sigmoid 2u. A CPU's vector exp is much faster than its tanh.
         wide = x.float()
         return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).to(x.dtype)
+
+    def _own(self, x: Tensor, matrix: Matrix) -> Tensor | None:
+        """Our C++ is as wide as AVX2. For many rows, a library does better with wider or 16-bit instructions."""
+        few = self.rows(x) <= (FEW_ROWS if isinstance(matrix, Packed) else 1)
+        plain = choose_dtype("auto", "cpu") == "float32" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        return cpu_rows.multiply_rows(x.float(), matrix) if few or plain or _emulated(x) else None
 
 
 def _emulated(x: Tensor) -> bool:

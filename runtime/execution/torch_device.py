@@ -1,7 +1,9 @@
 """A CPU or a GPU through PyTorch. On a GPU, every program is a CUDA graph, and all graphs share one memory pool."""
 
+import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -18,6 +20,7 @@ from runtime.package.manifest import Call, Program, Spec, is_temporary
 # Room for the gaps between values.
 ARENA_SLACK = 1.2
 _NON_BLOCKING = 1
+_HUGE_PAGE = 2 << 20
 
 
 class _Clock:
@@ -73,7 +76,7 @@ class TorchDevice:
         return torch.cuda.mem_get_info()[0] if self._gpu and not is_jetson() else memory.available_bytes()
 
     def allocate(self, size: int) -> Place:
-        return Place(torch.zeros(size, dtype=torch.uint8, device=self.kind))
+        return Place(zeros(size, self.kind))
 
     def staging(self, size: int) -> np.ndarray:
         return torch.empty(size, dtype=torch.uint8, pin_memory=self._gpu).numpy()
@@ -157,6 +160,16 @@ class TorchDevice:
         memory.trim()
         if self._gpu:
             torch.cuda.empty_cache()
+
+
+def zeros(size: int, kind: str) -> torch.Tensor:
+    """Bytes. A CPU reads them faster from huge pages, which most systems give only when asked."""
+    if kind == "cuda" or size < _HUGE_PAGE:
+        return torch.zeros(size, dtype=torch.uint8, device=kind)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # A kernel without them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8).zero_()  # Taken now, and not in the middle of a request.
 
 
 def _new_stream() -> torch.cuda.Stream:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from compile.bench.floor import is_large_gpu
 from compile.bench.generation.results import Floor
 from compile.bench.generation.trial import Trial, cache_specs
+from runtime.execution.torch_device import zeros
 from runtime.execution.weights import list_weights
 from runtime.package.folder import Package
 
@@ -38,7 +39,8 @@ def weight_bytes_read(package: Package) -> int:
 def read_rates(device: str, size: int) -> dict[str, float]:
     """The best bytes a second of several ways to read an array. A low rate would flatter every engine."""
     gpu = device == "cuda"
-    matrix = torch.rand(_BLOCK_ROWS, _WIDTH, device=device).repeat(size // (4 * _BLOCK_ROWS * _WIDTH), 1)
+    blocks = zeros(size, device).view(torch.float32).view(-1, _BLOCK_ROWS, _WIDTH)  # In memory as the weights' is.
+    matrix = blocks.copy_(torch.rand(_BLOCK_ROWS, _WIDTH, device=device)).flatten(0, 1)
     methods: dict[str, Callable[[], object]] = {
         "sum": matrix.sum,
         "sums of rows": lambda: matrix.sum(1),

@@ -1,4 +1,4 @@
-"""The C++ for a few rows, compiled once for every format, against PyTorch on the expanded weights."""
+"""The C++ for a CPU, compiled once for every format, against PyTorch on the expanded weights."""
 
 import torch
 from torch import nn
@@ -45,13 +45,14 @@ class Products(Part):
 
     @block("text_products")
     def forward(self, x, q, entry, cache, sequences):
-        products = [self.ops.multiply(x, matrix) for matrix in self.matrices]
-        if isinstance(self.ops, inductor.CpuOperators):
-            products[1] = cpu_rows.multiply_rows(x, self.matrices[1])  # As it is in a block whose x is BF16 too.
+        own = [cpu_rows.multiply_rows(x, matrix) for matrix in self.matrices]
+        products = [
+            self.ops.multiply(x, matrix) if y is None else y for y, matrix in zip(own, self.matrices, strict=True)
+        ]
         return [*products, cpu_rows.attend_row(q, entry[:1], entry[1:], cache, sequences)]
 
 
-def test_every_format_gives_the_product_of_its_weights_and_a_token_attends_to_its_pages(tmp_path, monkeypatch):
+def test_every_format_gives_the_product_of_its_weights_and_a_token_attends_to_its_pages(tmp_path):
     torch.manual_seed(0)
     weight = torch.randn(OUTPUTS, INPUTS)
     cases = [(Dense(INPUTS, OUTPUTS, weight=nn.Parameter(w)), w.float()) for w in (weight, weight.bfloat16())]
@@ -59,15 +60,14 @@ def test_every_format_gives_the_product_of_its_weights_and_a_token_attends_to_it
     cases += [packed(CpuInt4, 4, group) for group in (32, 128)]
     model = Products([matrix for matrix, _ in cases]).requires_grad_(False)
     weights = dict(model.named_parameters())
-    x = torch.randn(3, INPUTS).bfloat16().float()
+    x = torch.randn(275, INPUTS).bfloat16().float()
     q, entry, cache = torch.randn(1, 4, 16), torch.randn(2, 2, 16).bfloat16(), torch.randn(64, 2, 2, 16).bfloat16()
     sequences = torch.zeros(1, at.PAGES + 4, dtype=torch.int32)
     sequences[0, at.LENGTH], sequences[0, at.PAGES : at.PAGES + 2] = 21, torch.tensor([3, 1])
     held = torch.cat([cache[48:], cache[16:20], entry[None]]).float().permute(1, 2, 0, 3)
 
-    monkeypatch.setattr(Dense, "multiply", lambda self, x, _: x @ self.weight.float().T)  # Types differ in this block.
     recorder = Recorder(model.to_empty(device="meta"))
-    for rows in (2, 8):
+    for rows in (2, 300):
         specs = map(spec_of, (torch.empty(rows, INPUTS), q, entry, cache, sequences))
         inputs = [recorder.input(str(n), spec.dtype, *spec.shape) for n, spec in enumerate(specs)]
         recorder.record("products", rows, lambda inputs=inputs: dict(enumerate(model(*inputs))))
@@ -76,13 +76,18 @@ def test_every_format_gives_the_product_of_its_weights_and_a_token_attends_to_it
     torch.set_num_threads(3)
     try:
         run = load(tmp_path / "products.pt2", "cpu")
-        *products, attended = run([x, q, entry, cache, sequences, *(weights[name].data for name in traced.weights)])
+        rest = [q, entry, cache, sequences, *(weights[name].data for name in traced.weights)]
+        results = [(rows, run([rows, *rest])) for rows in (x[:3], x[:11], x[:37], x)]
+        *spoilt, _ = run([torch.stack([x[0], x[1].index_fill(0, torch.tensor(5), torch.inf), 0 * x[2]]), *rest])
     finally:
         torch.set_num_threads(threads)
 
-    for y, (matrix, plain) in zip(products, cases, strict=True):
-        rounds = isinstance(matrix, CpuInt4) and matrix.layout != (32, False)  # PyTorch's kernel gives BF16.
-        assert ((y - x @ plain.T).abs() <= (4e-3 if rounds else 1e-5) * (x.abs() @ plain.abs().T)).all()
+    for rows, (*products, _) in results:
+        for y, (matrix, plain) in zip(products, cases, strict=True):
+            rounds = isinstance(matrix, CpuInt4) and matrix.layout != (32, False)  # PyTorch's kernel gives BF16.
+            assert ((y - rows @ plain.T).abs() <= (4e-3 if rounds else 1e-5) * (rows.abs() @ plain.abs().T)).all()
+    assert all(y[0].isfinite().all() and not y[1].isfinite().any() and not y[2].any() for y in spoilt)
+    attended = results[0][1][-1]
     expected = nn.functional.scaled_dot_product_attention(q[:, :, None], held[:1], held[1:], enable_gqa=True)
     torch.testing.assert_close(attended, expected.flatten(1))
     assert torch.equal(cache[20], entry)

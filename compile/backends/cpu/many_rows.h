@@ -1,0 +1,114 @@
+// Many rows times a stored matrix, at the processor's pace.
+// A tile of the weights is expanded where it stays in the nearest cache, and meets every row there. Lanes take rows.
+
+constexpr int64_t TILE_OUTPUTS = 32, TILE_INPUTS = 128, PANEL = 2 * LANES;
+
+// As [outputs, TILE_INPUTS], or for INT4 as [inputs, TILE_OUTPUTS].
+template <Kind KIND>
+ALWAYS void expand(const Matrix& m, int64_t output, int64_t input, int64_t width, float* __restrict tile) {
+  const int64_t groups = m.inputs / m.group;
+  if (KIND == INT4) {
+    const uint8_t* codes = (const uint8_t*)m.weights + output * m.inputs / 2 + input * 16;
+    for (int64_t first = 0; first < width; first += 32) {
+      const Words* pairs = (const Words*)(m.scales + (input + first) / m.group * m.outputs + output);
+      for (int half = 0; half < 2; half++) {
+        const Floats scale = (Floats)(pairs[half] << 16), offset = (Floats)(pairs[half] & -65536) - 8 * scale;
+        const Floats later = (Floats)(pairs[half + 2] << 16), shift = (Floats)(pairs[half + 2] & -65536) - 8 * later;
+        for (int64_t k = first; k < first + 32; k++) {
+          const Words both = widen(codes + 16 * k + 8 * half);
+          ((Floats*)tile)[4 * k + half] = floats(both & 15) * scale + offset;
+          ((Floats*)tile)[4 * k + half + 2] = floats(both >> 4) * later + shift;
+        }
+      }
+    }
+    return;
+  }
+  for (int64_t n = output; n < output + TILE_OUTPUTS; n++, tile += TILE_INPUTS) {
+    constexpr int64_t BYTES = item_bytes(KIND);
+    const uint8_t* row = (const uint8_t*)m.weights + (n * m.inputs + input) * BYTES;
+    for (int64_t at = 0; at < BYTES * TILE_INPUTS; at += 64) __builtin_prefetch(row + BYTES * TILE_INPUTS + at);
+    for (int64_t k = 0; KIND == FP32 && k < width / LANES; k++) ((Floats*)tile)[k] = ((const Floats*)row)[k];
+    for (int64_t k = 0; KIND == BF16 && k < width; k++) ((Bits*)tile)[k] = ((const uint16_t*)row)[k] << 16;
+    for (int64_t first = 0; BYTES == 1 && first < width; first += 32) {
+      const int32_t word = m.scales[(KIND == FP8 ? n / FP8_BLOCK : n) * groups + (input + first) / m.group];
+      const float scale = KIND == FP8 ? 256 * from_bits(word) : from_bits(word & ~ZERO_MASK);
+      for (int64_t k = first; k < first + 32; k += 2 * LANES) {
+        Floats values[2];
+        if (KIND == FP8) e4m3(row + k, values);
+        for (int half = 0; half < 2; half++) {
+          if (KIND == INT8) values[half] = floats(widen(row + k + LANES * half) - (word & (int)ZERO_MASK));
+          ((Floats*)(tile + k))[half] = values[half] * scale;
+        }
+      }
+    }
+  }
+}
+
+// Adds COUNT outputs of a tile, for one panel of rows, to their sums. With six, the sums fill AVX2's registers.
+template <int COUNT, bool ACROSS>
+ALWAYS void accumulate(const float* tile, int first, const Floats* x, int64_t width, Floats* sums) {
+  Floats low[COUNT], high[COUNT];
+#pragma GCC unroll 6
+  for (int n = 0; n < COUNT; n++) low[n] = sums[2 * (first + n)], high[n] = sums[2 * (first + n) + 1];
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < width; k++) {
+#pragma GCC unroll 6
+    for (int n = 0; n < COUNT; n++) {
+      const float weight = tile[ACROSS ? k * TILE_OUTPUTS + first + n : (first + n) * TILE_INPUTS + k];
+      low[n] += weight * x[2 * k], high[n] += weight * x[2 * k + 1];
+    }
+  }
+#pragma GCC unroll 6
+  for (int n = 0; n < COUNT; n++) sums[2 * (first + n)] = low[n], sums[2 * (first + n) + 1] = high[n];
+}
+
+// x is [panels, inputs, PANEL], and `sums` [panels, TILE_OUTPUTS, PANEL].
+template <Kind KIND>
+static void multiply_tiles(const Matrix& m, int64_t output, const float* x, int64_t panels, float* sums) {
+  alignas(64) float tile[TILE_OUTPUTS * TILE_INPUTS];
+  for (int64_t input = 0; input < m.inputs; input += TILE_INPUTS) {
+    const int64_t width = std::min(TILE_INPUTS, m.inputs - input);
+    expand<KIND>(m, output, input, width, tile);
+    for (int64_t panel = 0; panel < panels; panel++) {
+      const Floats* in = (const Floats*)(x + (panel * m.inputs + input) * PANEL);
+      Floats* own = (Floats*)(sums + panel * TILE_OUTPUTS * PANEL);
+      for (int first = 0; first < 12; first += 6) accumulate<6, KIND == INT4>(tile, first, in, width, own);
+      for (int first = 12; first < 32; first += 5) accumulate<5, KIND == INT4>(tile, first, in, width, own);
+    }
+  }
+}
+
+// The outputs are a multiple of TILE_OUTPUTS.
+static void multiply_many(const Matrix& matrix, const float* x, float* y, int64_t count) {
+  const Kind kind = matrix.kind;
+  const int64_t outputs = matrix.outputs, inputs = matrix.inputs, panels = (count + PANEL - 1) / PANEL;
+  const std::unique_ptr<float, void (*)(void*)> held((float*)aligned_alloc(64, panels * inputs * PANEL * 4), free);
+  float* turned = held.get();
+  const auto tiles = kind == FP32   ? multiply_tiles<FP32>
+                     : kind == BF16 ? multiply_tiles<BF16>
+                     : kind == INT8 ? multiply_tiles<INT8>
+                     : kind == FP8  ? multiply_tiles<FP8>
+                                    : multiply_tiles<INT4>;
+#pragma omp parallel
+  {
+#pragma omp for collapse(2)
+    for (int64_t panel = 0; panel < panels; panel++) {
+      for (int64_t first = 0; first < inputs; first += 32) {
+        for (int64_t r = 0, row = panel * PANEL; r < PANEL; r++, row++) {
+          float* to = turned + (panel * inputs + first) * PANEL + r;
+          for (int64_t k = 0; k < 32; k++) to[k * PANEL] = row < count ? x[row * inputs + first + k] : 0;
+        }
+      }
+    }
+    std::vector<float> sums(panels * TILE_OUTPUTS * PANEL);
+#pragma omp for schedule(dynamic)
+    for (int64_t output = 0; output < outputs; output += TILE_OUTPUTS) {
+      std::fill(sums.begin(), sums.end(), 0.0f);
+      tiles(matrix, output, turned, panels, sums.data());
+      for (int64_t row = 0; row < count; row++) {
+        const float* own = &sums[row / PANEL * TILE_OUTPUTS * PANEL + row % PANEL];
+        for (int64_t n = 0; n < TILE_OUTPUTS; n++) y[row * outputs + output + n] = own[n * PANEL];
+      }
+    }
+  }
+}
