@@ -49,7 +49,7 @@ class Comparing(TorchDevice):
 
     def capture(self, programs: Sequence[Program], storage: Storage) -> list[Replay]:
         weights = self.weights(storage)
-        return [functools.partial(self.run, program, storage, weights) for program in programs]
+        return [self.bind(program, storage, weights) for program in programs]
 
     def call(self, call: Call, kernel: LoadedKernel, inputs: list[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
         block, run = self._blocks[call.kernel], functools.partial(super().call, call, kernel)

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
 import time
@@ -95,7 +94,7 @@ class TorchDevice:
 
     def capture(self, programs: Sequence[Program], storage: Storage) -> list[Replay]:
         weights = self.weights(storage)
-        runs: list[Replay] = [functools.partial(self.run, program, storage, weights) for program in programs]
+        runs = [self.bind(program, storage, weights) for program in programs]
         if not self._gpu:
             return runs  # A CPU has nothing to capture, and its first run is as fast as the rest.
         capturable = {
@@ -106,14 +105,14 @@ class TorchDevice:
         torch.cuda.reset_peak_memory_stats()
         for program in programs:
             # Libraries choose kernels and allocate workspaces on first use, which a graph cannot hold.
-            self.run(program.first_calls(), storage, weights)
+            self.bind(program.first_calls(), storage, weights)()
         # One block that every value is cut from. The pool would otherwise gather a block of each size.
         arena = int(ARENA_SLACK * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()))
         torch.cuda.empty_cache()
         pool = torch.cuda.graph_pool_handle()
         for index, program in capturable.items():
             if any(isinstance(storage.kernels[call.kernel], PointerKernel) for call in program.calls):
-                self.run(program.first_calls(), storage, weights)  # TensorRT cannot capture a change of shape.
+                self.bind(program.first_calls(), storage, weights)()  # TensorRT cannot capture a change of shape.
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             torch.empty(arena, dtype=torch.uint8, device=self.kind)
@@ -127,21 +126,30 @@ class TorchDevice:
     def weights(self, storage: Storage) -> dict[str, torch.Tensor]:
         return {name: _view(storage.places[name], spec) for name, spec in storage.weights.items()}
 
-    @torch.no_grad()
-    def run(self, program: Program, storage: Storage, weights: Mapping[str, torch.Tensor]) -> None:
-        values = {
+    def bind(self, program: Program, storage: Storage, weights: Mapping[str, torch.Tensor]) -> Replay:
+        """What runs it call by call. All that is the same in every run is looked up now."""
+        shared = {
             name: _view(storage.places[name], spec) for name, spec in program.values.items() if not is_temporary(name)
         }
-        for call, dying in zip(program.calls, program.last_uses(), strict=True):
-            inputs = [values[name] if name in values else weights[name] for name in call.inputs]
-            outputs = self.call(call, storage.kernels[call.kernel], inputs, storage.specs(program, call.outputs))
-            for name, output in zip(call.outputs, outputs, strict=True):
-                if is_temporary(name):
-                    values[name] = output
-                else:
-                    values[name].copy_(output)
-            for name in dying:
-                del values[name]
+        steps = [
+            (call, storage.kernels[call.kernel], storage.specs(program, call.outputs), dying)
+            for call, dying in zip(program.calls, program.last_uses(), strict=True)
+        ]
+
+        @torch.no_grad()
+        def run() -> None:
+            values = {**weights, **shared}
+            for call, kernel, specs, dying in steps:
+                outputs = self.call(call, kernel, [values[name] for name in call.inputs], specs)
+                for name, output in zip(call.outputs, outputs, strict=True):
+                    if name in shared:
+                        shared[name].copy_(output)
+                    else:
+                        values[name] = output
+                for name in dying:
+                    del values[name]
+
+        return run
 
     def call(
         self, call: Call, kernel: LoadedKernel, inputs: list[torch.Tensor], specs: Sequence[Spec]

@@ -1,6 +1,7 @@
 """Packed weights through Inductor on a GPU: a step of one row, of a few, and of more than the fused kernel takes."""
 
 import pytest
+import torch
 
 from compile.backends import find
 from runtime import Engine
@@ -21,21 +22,28 @@ def _heads_in_slices(monkeypatch):
     monkeypatch.setattr("compile.formats.packed.SLICE", 2**16)
 
 
-# FP8's prefill rounds activations too.
-@pytest.mark.parametrize(
-    ("declared", "write", "bound"), [(MIXED, mixed, 0.06), (FP8, lambda _, w: fp8(w), 0.6)], ids=["gptq", "fp8"]
-)
-def test_a_published_format_generates_as_its_twin_does(original, tmp_path, declared, write, bound):
+@pytest.mark.parametrize(("declared", "write"), [(MIXED, mixed), (FP8, lambda _, w: fp8(w))], ids=["gptq", "fp8"])
+def test_a_published_format_generates_as_its_twin_does(original, tmp_path, monkeypatch, declared, write):
+    monkeypatch.setattr("compile.formats.packing._activations", lambda *_: "")  # As on a GPU with no FP8 arithmetic.
     source, twin = write_quantized(original, tmp_path, declared, write, head=lambda weight: write("lm_head", weight))
     reference = TextTransformers(twin)
     with Engine.load(tiny.build_inline(source, tmp_path / "package", *KEYS).folder) as engine:
         for count in (1, 3, 20):
             conversations = [user(f"{n} of {count}?") for n in range(count)]
             replies = engine.chat_many(conversations, max_tokens=8, ignore_eos=True, top_logprobs=3)
-            assert max(map(reference.error, conversations, replies)) < bound
+            assert max(map(reference.error, conversations, replies)) < 0.06
 
 
-@pytest.mark.parametrize(("bits", "most"), [("int8", 0.002), ("int4", 0.2)])
-def test_quantize_verifies_with_a_packed_head_as_the_embedding(original, tmp_path, bits, most):
+def test_fp8_tensor_cores_round_no_worse_than_a_reference_that_rounds_at_the_same_points(original, tmp_path):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("This GPU has no FP8 arithmetic.")
+    source, _ = write_quantized(original, tmp_path, FP8, lambda _, weight: fp8(weight))
+    built = tiny.build_inline(source, tmp_path / "package", *KEYS)
+    assert built.manifest.activations == "float8_e4m3fn" and built.verdict.passed
+
+
+@pytest.mark.parametrize("bits", ["int8", "int4"])
+def test_quantize_verifies_with_a_packed_head_as_the_embedding_at_its_cost_on_a_cpu(original, tmp_path, bits):
     verdict = tiny.build_inline(original, tmp_path / "package", *KEYS, f"quantize={bits}").verdict
-    assert verdict.passed and 0 < verdict.cost.kl_divergence < most
+    on_cpu = tiny.build_inline(original, tmp_path / "cpu", *KEYS, f"quantize={bits}", *tiny.DEFAULTS).verdict
+    assert verdict.passed and verdict.cost.kl_divergence == pytest.approx(on_cpu.cost.kl_divergence, rel=0.05)
