@@ -1,4 +1,4 @@
-"""Matrix products and a token's attention on a CPU, by the C++ in `cpu/`, where the libraries are slower."""
+"""Matrix products and a decoding step's attention on a CPU, by the C++ in `cpu/`, where the libraries are slower."""
 
 import re
 from pathlib import Path
@@ -22,12 +22,12 @@ def _multiply_rows(x: Tensor, weights: Tensor, scales: Tensor, kind: int, group:
     raise NotImplementedError("It exists only inside a compiled block.")
 
 
-@torch.library.custom_op("stillframe::attend_row", mutates_args=("cache",), tags=(torch.Tag.needs_exact_strides,))
-def _attend_row(q: Tensor, entry: Tensor, cache: Tensor, sequence: Tensor) -> Tensor:
+@torch.library.custom_op("stillframe::attend_tokens", mutates_args=("cache",), tags=(torch.Tag.needs_exact_strides,))
+def _attend_tokens(q: Tensor, entries: Tensor, cache: Tensor, sequences: Tensor) -> Tensor:
     raise NotImplementedError("It exists only inside a compiled block.")
 
 
-_attend_row.register_fake(lambda q, *_: q.new_empty(q.numel()))
+_attend_tokens.register_fake(lambda q, *_: q.new_empty(q.numel()))
 _multiply_rows.register_fake(lambda x, weights, *_: x.new_empty(x.shape[0] * weights.shape[0]))
 
 
@@ -39,7 +39,7 @@ def inductor_settings() -> dict[str, object]:
     whole = re.sub(r'#include "(.*)"', lambda name: (folder / name[1]).read_text("utf-8"), main)
     source = f'"C++" {{\n{constants}\n{whole}}}'
     own = torch.ops.stillframe
-    return {"aot_inductor.custom_ops_to_c_shims": {own.multiply_rows.default: [source], own.attend_row.default: []}}
+    return {"aot_inductor.custom_ops_to_c_shims": {own.multiply_rows.default: [source], own.attend_tokens.default: []}}
 
 
 def multiply_rows(x: Tensor, matrix: Matrix) -> Tensor | None:
@@ -60,9 +60,9 @@ def multiply_rows(x: Tensor, matrix: Matrix) -> Tensor | None:
     return y.view(x.shape[0], matrix.outputs)
 
 
-def attend_row(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, sequences: Tensor) -> Tensor | None:
-    """`Operators.attend_paged` for one token. None for a cache that has no kernel here."""
+def attend_tokens(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, sequences: Tensor) -> Tensor | None:
+    """`Operators.attend_paged` for one token a sequence. None for a cache that has no kernel here."""
     if cache.dtype not in (torch.float32, torch.bfloat16) or q.shape[2] % 8:
         return None
-    out: Tensor = _attend_row(q[0].float().contiguous(), torch.cat([k, v]).contiguous(), cache, sequences)
-    return out[None].to(q.dtype)
+    out: Tensor = _attend_tokens(q.float().contiguous(), torch.cat([k, v], 1).contiguous(), cache, sequences)
+    return out.view(q.shape[0], -1).to(q.dtype)

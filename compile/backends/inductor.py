@@ -38,8 +38,8 @@ class CpuOperators(Operators):
         return (x.float() * weight).sum(1)[None].to(x.dtype)
 
     def attend_paged(self, qkv: Tensor, turn: Turn, cache: Tensor, step: Step, decode: bool) -> Tensor:
-        if decode and self.rows(qkv) == 1:
-            attended = cpu_rows.attend_row(*turn.split(qkv, cache.shape[2]), cache, step.sequences)
+        if decode:
+            attended = cpu_rows.attend_tokens(*turn.split(qkv, cache.shape[2]), cache, step.sequences)
             if attended is not None:
                 return attended
         return super().attend_paged(qkv, turn, cache, step, decode)

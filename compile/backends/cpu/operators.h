@@ -60,17 +60,22 @@ extern "C" AOTITorchError aoti_torch_cpu_multiply_rows(AtenTensorHandle x, AtenT
   return AOTI_TORCH_SUCCESS;
 }
 
-extern "C" AOTITorchError aoti_torch_cpu_attend_row(AtenTensorHandle q, AtenTensorHandle entry, AtenTensorHandle cache,
-                                                    AtenTensorHandle sequence, AtenTensorHandle* out) {
+// A token for each sequence. Padding has no length.
+extern "C" AOTITorchError aoti_torch_cpu_attend_tokens(AtenTensorHandle q, AtenTensorHandle entries, AtenTensorHandle cache,
+                                                       AtenTensorHandle sequences, AtenTensorHandle* out) {
   void* data[5];
-  int64_t heads, kv_heads, width;
+  int64_t count, heads, kv_heads, width, columns;
   int32_t type;
-  if (aoti_torch_get_size(q, 0, &heads) || aoti_torch_get_size(cache, 2, &kv_heads) || aoti_torch_get_size(q, 1, &width) ||
-      aoti_torch_get_dtype(cache, &type) || !rows::open({q, entry, cache, sequence}, heads * width, out, data)) {
+  if (aoti_torch_get_size(q, 0, &count) || aoti_torch_get_size(q, 1, &heads) || aoti_torch_get_size(q, 2, &width) ||
+      aoti_torch_get_size(cache, 2, &kv_heads) || aoti_torch_get_size(sequences, 1, &columns) ||
+      aoti_torch_get_dtype(cache, &type) || !rows::open({q, entries, cache, sequences}, count * heads * width, out, data)) {
     return AOTI_TORCH_FAILURE;
   }
   auto attend = [&](auto* stored) {
-    rows::attend((float*)data[0], stored, (decltype(stored))data[2], (int32_t*)data[3], (float*)data[4], heads, kv_heads, width);
+    for (int64_t n = 0; n < count; n++) {
+      rows::attend((float*)data[0] + n * heads * width, stored + n * 2 * kv_heads * width, (decltype(stored))data[2],
+                   (int32_t*)data[3] + n * columns, (float*)data[4] + n * heads * width, heads, kv_heads, width);
+    }
   };
   type == aoti_torch_dtype_float32() ? attend((float*)data[1]) : attend((uint16_t*)data[1]);
   return AOTI_TORCH_SUCCESS;

@@ -49,10 +49,10 @@ class Products(Part):
         products = [
             self.ops.multiply(x, matrix) if y is None else y for y, matrix in zip(own, self.matrices, strict=True)
         ]
-        return [*products, cpu_rows.attend_row(q, entry[:1], entry[1:], cache, sequences)]
+        return [*products, cpu_rows.attend_tokens(q, entry[:, 0], entry[:, 1], cache, sequences)]
 
 
-def test_every_format_gives_the_product_of_its_weights_and_a_token_attends_to_its_pages(tmp_path):
+def test_every_format_gives_the_product_of_its_weights_and_tokens_attend_to_their_pages(tmp_path):
     torch.manual_seed(0)
     weight = torch.randn(OUTPUTS, INPUTS)
     cases = [(Dense(INPUTS, OUTPUTS, weight=nn.Parameter(w)), w.float()) for w in (weight, weight.bfloat16())]
@@ -61,10 +61,12 @@ def test_every_format_gives_the_product_of_its_weights_and_a_token_attends_to_it
     model = Products([matrix for matrix, _ in cases]).requires_grad_(False)
     weights = dict(model.named_parameters())
     x = torch.randn(275, INPUTS).bfloat16().float()
-    q, entry, cache = torch.randn(1, 4, 16), torch.randn(2, 2, 16).bfloat16(), torch.randn(64, 2, 2, 16).bfloat16()
-    sequences = torch.zeros(1, at.PAGES + 4, dtype=torch.int32)
+    q, entry, cache = torch.randn(3, 4, 16), torch.randn(3, 2, 2, 16).bfloat16(), torch.randn(64, 2, 2, 16).bfloat16()
+    sequences = torch.zeros(3, at.PAGES + 4, dtype=torch.int32)
     sequences[0, at.LENGTH], sequences[0, at.PAGES : at.PAGES + 2] = 21, torch.tensor([3, 1])
-    held = torch.cat([cache[48:], cache[16:20], entry[None]]).float().permute(1, 2, 0, 3)
+    sequences[1, at.LENGTH], sequences[1, at.PAGES] = 3, 2  # The third is padding.
+    held = [torch.cat([cache[48:], cache[16:20], entry[:1]]), torch.cat([cache[32:34], entry[1:2]])]
+    written = cache.index_put((torch.tensor([20, 34]),), entry[:2])
 
     recorder = Recorder(model.to_empty(device="meta"))
     for rows in (2, 300):
@@ -88,6 +90,8 @@ def test_every_format_gives_the_product_of_its_weights_and_a_token_attends_to_it
             assert ((y - rows @ plain.T).abs() <= (4e-3 if rounds else 1e-5) * (rows.abs() @ plain.abs().T)).all()
     assert all(y[0].isfinite().all() and not y[1].isfinite().any() and not y[2].any() for y in spoilt)
     attended = results[0][1][-1]
-    expected = nn.functional.scaled_dot_product_attention(q[:, :, None], held[:1], held[1:], enable_gqa=True)
-    torch.testing.assert_close(attended, expected.flatten(1))
-    assert torch.equal(cache[20], entry)
+    for n, both in enumerate(held):
+        keys, values = both.float().permute(1, 2, 0, 3)[:, None]
+        expected = nn.functional.scaled_dot_product_attention(q[n, None, :, None], keys, values, enable_gqa=True)
+        torch.testing.assert_close(attended[n], expected.flatten())
+    assert not attended[2].any() and torch.equal(cache, written)
