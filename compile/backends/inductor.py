@@ -60,10 +60,10 @@ class CpuOperators(Operators):
         return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).to(x.dtype)
 
     def _own(self, x: Tensor, matrix: Matrix) -> Tensor | None:
-        """Our C++ is as wide as AVX2. For many rows, a library does better with wider or 16-bit instructions."""
-        few = self.rows(x) <= (FEW_ROWS if isinstance(matrix, Packed) else 1)
-        plain = choose_dtype("auto", "cpu") == "float32" and torch.backends.cpu.get_cpu_capability() == "AVX2"
-        return cpu_rows.multiply_rows(x.float(), matrix) if few or plain or _emulated(x) else None
+        """Our C++ is tuned for AVX2. Many rows go to a library where the CPU has other or 16-bit instructions."""
+        few = self.rows(x) <= (FEW_ROWS if isinstance(matrix, Packed) or _emulated(x) else 1)
+        tuned = torch.backends.cpu.get_cpu_capability() == "AVX2" and choose_dtype("auto", "cpu") == "float32"
+        return cpu_rows.multiply_rows(x.float(), matrix) if few or tuned else None
 
 
 def _emulated(x: Tensor) -> bool:

@@ -80,7 +80,7 @@ class Executor:
                     replays = self._device.capture(programs, storage)
                     undo.pop_all()
             except Exception as error:
-                if re.search("out.of.memory|can't allocate memory", str(error), re.IGNORECASE):
+                if re.search("out.of.memory|can('t|not) allocate memory", str(error), re.IGNORECASE):
                     raise StillframeError(
                         f"Memory ran out while {package.manifest.model.title} was loading. Stop other programs, and "
                         "on a Jetson drop the page cache: sync; echo 3 | sudo tee /proc/sys/vm/drop_caches"

@@ -32,7 +32,7 @@ class Admission:
         self.settings, self.clock, self.lock = settings, clock, threading.Lock()
         self.forecast = Forecast(slots, cramped)
         self.max_bytes = settings.max_queue_mb * 2**20
-        self.undecoded = 0
+        self.undecoded = self.paused = 0
         self.decoded_sizes: deque[int] = deque([0], maxlen=16)
 
     def admit(self, body_bytes: int, refuse: Callable[[Refusal], None]) -> "Ticket":
@@ -45,13 +45,13 @@ class Admission:
                 expected = (self.undecoded + 1) * sum(self.decoded_sizes) / len(self.decoded_sizes)
                 if self.bytes + body_bytes + expected > self.max_bytes:
                     raise self.refusal("queue_bytes")
-                if self.forecast.wait(self.requests, self.clock()) > _ALLOWANCE * self.settings.max_wait:
+                if self._wait() > _ALLOWANCE * self.settings.max_wait:
                     raise self.refusal("wait")
             return Ticket(self, body_bytes, refuse)
 
     def refusal(self, reason: str) -> Refusal:
         """Call with the lock held."""
-        settings, wait = self.settings, self.forecast.wait(self.requests, self.clock())
+        settings, wait = self.settings, self._wait()
         cause = {
             "queue_requests": f"{settings.max_queue} requests are waiting (--max-queue)",
             "queue_bytes": f"the requests that are waiting fill {settings.max_queue_mb:g} MiB (--max-queue-mb)",
@@ -63,6 +63,9 @@ class Admission:
         seconds = min(max(math.ceil(until_room), 1), _MAX_RETRY_SECONDS)
         message = f"The server is busy: {cause}. Try again in {seconds} s."
         return Refusal(429, reason, message, {"retry-after": str(seconds)})
+
+    def _wait(self) -> float:
+        return self.forecast.wait(self.requests - self.paused, self.clock())
 
 
 class Ticket:
@@ -93,6 +96,7 @@ class Ticket:
         admission = self._admission
         with admission.lock:
             self._paused_at = start = admission.clock()
+            admission.paused += self._queued
             admission.forecast.leave(self, start)
         try:
             yield
@@ -100,6 +104,7 @@ class Ticket:
             with admission.lock:
                 self.since, self._paused_at = self.since + admission.clock() - start, None
                 if self._queued:
+                    admission.paused -= 1
                     admission.forecast.arrive(self, admission.clock())
 
     def grow(self, size: int) -> None:
@@ -192,3 +197,4 @@ class Ticket:
             self._queued, admission = False, self._admission
             admission.requests, admission.bytes = admission.requests - 1, admission.bytes - self._size
             admission.undecoded -= self.prepared_at is None
+            admission.paused -= self._paused_at is not None

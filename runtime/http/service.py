@@ -49,7 +49,7 @@ class Service:
         self.metrics = Metrics(responder.loop, self._admission, workers)
         threads = workers + MAX_FETCHES if settings.allow_media_host else workers
         self._workers = ThreadPoolExecutor(threads, "stillframe-request")
-        self._fetches = threading.Semaphore(MAX_FETCHES)
+        self._cores, self._fetches = threading.Semaphore(workers), threading.Semaphore(MAX_FETCHES)
         self._bodies, self._pixels = BodyReader(), PixelBudget()
         self._key = settings.api_key
         self._hosts = frozenset(map(read_host, settings.allow_media_host))
@@ -155,14 +155,16 @@ class Service:
         def fetch(url: str) -> bytes:
             if not self._fetches.acquire(blocking=False):
                 raise ticket.refusal("fetches")
+            self._cores.release()
             try:
                 with ticket.paused():
                     return fetcher(url)
             finally:
                 self._fetches.release()
+                self._cores.acquire()
 
-        start, since, fetcher = time.monotonic(), ticket.since, Fetcher(self._hosts, hold)
-        with self._pixels.share() as share:
+        with self._cores, self._pixels.share() as share:
+            start, since, fetcher = time.monotonic(), ticket.since, Fetcher(self._hosts, hold)
             try:
                 relay.check()
                 answer = handler(self._responder, body, reserve, fetch if self._hosts else None, relay)

@@ -1,5 +1,6 @@
 """The queue's bounds and its forecast, on a simulated server with a clock of its own."""
 
+import contextlib
 import heapq
 import itertools
 import random
@@ -181,3 +182,37 @@ def test_in_any_order_the_bounds_hold_no_place_leaks_and_none_both_starts_and_is
         ticket.close()
         assert ticket.started_at is None or (not request.refusals and ticket.started_at - ticket.since <= 3)
     assert (admission.requests, admission.bytes, admission.undecoded, admission.forecast.running) == (0, 0, 0, 0)
+
+
+def test_requests_that_wait_for_another_host_keep_nobody_from_an_idle_device():
+    simulation = Simulation(**BOARD, max_wait=2)
+    simulation.offer([0])
+    admission = simulation.admission
+    with contextlib.ExitStack() as fetches:
+        tickets = []
+        for _ in range(20):
+            tickets.append(admission.admit(BODY, pytest.fail))
+            tickets[-1].received()
+            fetches.enter_context(tickets[-1].paused())
+            simulation.now += 1
+        tickets[0].close()
+    assert [ticket.seconds_left for ticket in tickets] == pytest.approx([2] * 20)
+    assert (admission.requests, admission.paused) == (19, 0)
+    with pytest.raises(Refusal, match="would not start"):
+        admission.admit(BODY, pytest.fail)
+
+
+def test_a_cache_with_room_for_few_is_taken_as_that_many_slots():
+    now, cramped = [0.0], [False]
+    admission = Admission(Settings(max_wait=2), 256, lambda: now[0], lambda: cramped[0])
+    ended, running, _ = tickets = [admission.admit(0, pytest.fail) for _ in range(3)]
+    for ticket in tickets[:2]:
+        ticket.received()
+    ended.start()
+    running.start()
+    now[0] = 10
+    ended.close()
+    admission.admit(0, pytest.fail).close()
+    cramped[0] = True
+    with pytest.raises(Refusal, match="would not start"):
+        admission.admit(0, pytest.fail)
