@@ -63,7 +63,8 @@ def test_serving_needs_no_compiler_and_imports_no_build_library(package, qwen_en
 
 def test_inspection_lists_the_products_and_the_fused_loops_of_a_block(package):
     launches = {row["launch"]: row["times"] for row in Inspection(package).fused("vision_block")}
-    assert sum(times for name, times in launches.items() if re.search("^[a-z]*mm|linear|multiply_rows", name)) == 4
+    products = re.compile(r"[a-z]*mm|(?!cpp_fused).*linear|multiply_rows")
+    assert sum(times for name, times in launches.items() if products.match(name)) == 4
     assert any(name.startswith("cpp_fused") and "layer_norm" in name for name in launches)
 
 
