@@ -13,7 +13,7 @@ from PIL import Image
 
 from runtime.errors import InputError
 from runtime.inputs.video.containers import identify
-from runtime.inputs.video.reading import ANY_TAGS, MAX_PIXELS, THREADS, to_rgb, turn_of, video_stream
+from runtime.inputs.video.reading import ANY_TAGS, MAX_PIXELS, THREADS, resting, to_rgb, turn_of, video_stream
 from runtime.watching.frames import Damage, Frame, Source
 from runtime.watching.handover import Handover
 from runtime.watching.pipe import Pipe
@@ -142,7 +142,7 @@ def _every_frame(container: InputContainer, stream: av.VideoStream, name: str, r
     tick, rate = float(stream.time_base or 0), float(stream.guessed_rate or 25)
     number, origin, position = 0, None, 0.0
     decoder = _Decoder(stream, "AUTO")
-    with container:
+    with container, resting(stream):
         for frame in _decode_all(container, stream, decoder):
             if isinstance(frame, av.FFmpegError):
                 yield Damage(f"{name} is damaged after {position:.2f} s ({frame.strerror}).", 0)

@@ -110,9 +110,20 @@ def _opened(source: ClipSource) -> Iterator[tuple[InputContainer, av.VideoStream
             with av.open(file, "r", name, bound, {"protocol_whitelist": "none"}, **ANY_TAGS) as container:
                 stream = video_stream(container)
                 stream.codec_context.options = dict(bound)
-                yield container, stream
+                with resting(stream):
+                    yield container, stream
         except av.FFmpegError as error:
             raise damaged(error.strerror or "it cannot be decoded") from None
+
+
+@contextlib.contextmanager
+def resting(stream: av.VideoStream) -> Iterator[None]:
+    """Stops the decoder's threads at the end. PyAV would wait for them holding the GIL, which they need to log."""
+    decoder = stream.codec_context
+    try:
+        yield
+    finally:
+        decoder.flush_buffers()
 
 
 def video_stream(container: InputContainer) -> av.VideoStream:

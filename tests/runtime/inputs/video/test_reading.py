@@ -1,6 +1,7 @@
 import random
 import tracemalloc
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -188,6 +189,16 @@ def test_tags_in_another_encoding_do_not_matter():
     assert b"Lavf" in data and len(read(data.replace(b"Lavf", b"\xc4\xd6\xdc\xff"))[0]) == 2
 
 
+@pytest.fixture
+def _logging_on():
+    """As importing torchvision leaves it. A decoder's threads then take the GIL to report damage."""
+    before = av.logging.get_level()
+    av.logging.set_level(av.logging.ERROR)
+    yield
+    av.logging.set_level(before)
+
+
+@pytest.mark.usefixtures("_logging_on")
 @pytest.mark.parametrize("kind", CODECS)
 def test_a_corrupted_file_is_a_clip_or_an_input_error(kind):
     draw, whole, outcomes = random.Random(0), clip(moving(8), kind), set()
