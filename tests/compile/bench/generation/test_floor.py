@@ -9,7 +9,8 @@ from tests.support import tiny
 
 def assert_reads_the_text_layers_and_the_head_once(folder, checkpoint):
     model = AutoModelForImageTextToText.from_pretrained(checkpoint)
-    read = [*model.get_decoder().layers.parameters(), model.lm_head.weight]
+    text = getattr(model.model, "text_model", None) or model.model.language_model
+    read = [*text.layers.parameters(), model.lm_head.weight]
     # A package also has the last norm, and repeats those of queries and keys for each head.
     assert weight_bytes_read(Package.open(folder)) == pytest.approx(4 * sum(w.numel() for w in read), rel=0.01)
 
