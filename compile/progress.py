@@ -18,7 +18,8 @@ class Progress:
     @contextmanager
     def step(self, title: str, parts: int | None = None) -> Iterator[Callable[[], None]]:
         """Yields what to call as each of its parts ends."""
-        start, live = time.monotonic(), self._console.is_terminal
+        # Jupyter sets FORCE_COLOR, which rich takes for a terminal.
+        start, live = time.monotonic(), self._console.is_terminal and self._console.file.isatty()
         columns = (progress.SpinnerColumn(), "{task.description}", progress.BarColumn(), progress.TimeElapsedColumn())
         if not live:
             self.note(f"{title} ...")
