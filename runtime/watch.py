@@ -66,12 +66,12 @@ def _write(results: Iterable[Sighting | Damage], model: str, changes: bool, prog
             progress.advance(result.frames)
             continue
         choices = [answer.choice for answer in result.answers.values()]
+        progress.answered += 1  # First, as a reader may stop the command the moment that it has its line.
         if not changes or choices != last:
             with progress.aside():
                 sys.stdout.write(json.dumps(_fields(result) | {"model": model}) + "\n")
                 sys.stdout.flush()
         last = choices
-        progress.answered += 1
         progress.advance()
 
 
