@@ -45,6 +45,11 @@ class Sampling:
         for bias in self.logit_bias.values():
             check_number("logit_bias", bias, -100, 100)
 
+    @property
+    def heat(self) -> float:
+        """The temperature, or 0 where only the likeliest token may be drawn."""
+        return 0.0 if self.top_k == 1 or self.top_p == 0 else self.temperature
+
     def check_tokens(self, vocabulary: int) -> None:
         """Refuses a bias on a token that the model does not have."""
         check_ids("logit_bias", self.logit_bias, vocabulary)
@@ -80,13 +85,14 @@ def sample(logprobs: np.ndarray, sampling: Sampling) -> int:
     if sampling.logit_bias:
         logprobs = logprobs.copy()
         logprobs[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-    chance = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64).random()
-    return choose_token(logprobs, chance, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+    seed = None if sampling.seed is None else sampling.seed % 2**64
+    chance = np.random.default_rng(seed).random() if sampling.heat else 0.0
+    return choose_token(logprobs, chance, sampling.heat, sampling.top_k, sampling.top_p, sampling.min_p)
 
 
 def choose_token(scores: np.ndarray, chance: float, temperature: float, top_k: int, top_p: float, min_p: float) -> int:
     """Top-k, top-p and min-p, in transformers' order, keep all who tie at their edge. `chance` falls among the ids."""
-    if temperature < COLD or top_k == 1 or top_p == 0:
+    if temperature < COLD:
         return int(scores.argmax())
     ids = np.flatnonzero(scores >= (np.partition(scores, -top_k)[-top_k] if 0 < top_k < len(scores) else -np.inf))
     weights, least = np.exp((scores[ids] - scores.max()).astype(np.float64) / temperature), min_p

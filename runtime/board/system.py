@@ -76,7 +76,7 @@ def read_memory(root: Path = ROOT) -> Memory:
     return Memory(memory.total, memory.available, memory.free)
 
 
-def read_processor(root: Path = ROOT) -> str:
+def read_processor() -> str:
     """The CPU's name, or on Arm its architecture."""
-    found = re.search(r"model name\s*: (.*)", read_text(root / "proc/cpuinfo") or "")
+    found = re.search(r"model name\s*: (.*)", read_text(ROOT / "proc/cpuinfo") or "")
     return found[1] if found else platform.machine()

@@ -68,8 +68,7 @@ class Batcher:
         top_k = how.top_k if 0 < how.top_k < self._vocabulary else 0
         row[at.BIASED : at.VOCABULARY] = biased, penalised, sequence.guide is not None
         row[at.VOCABULARY : at.CHANCE] = self._vocabulary, top_k, how.top_logprobs, len(sequence.picks)
-        heat = 0 if top_k == 1 or how.top_p == 0 else how.temperature
-        row.view(np.float32)[at.TEMPERATURE : at.REPETITION + 1] = heat, how.top_p, how.min_p, *penalties
+        row.view(np.float32)[at.TEMPERATURE : at.REPETITION + 1] = how.heat, how.top_p, how.min_p, *penalties
         if biased or penalised:
             history = np.zeros(self._prefill.values["history"].shape[1:], np.float32)
             history[at.BIAS, list(how.logit_bias)] = list(how.logit_bias.values())
