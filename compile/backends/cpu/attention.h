@@ -1,9 +1,5 @@
 // The attention of a single token, over the paged cache.
 
-typedef uint16_t Halves __attribute__((vector_size(16), aligned(2)));
-ALWAYS Floats eight(const float* at) { return *(const Floats*)at; }
-ALWAYS Floats eight(const uint16_t* at) { return (Floats)(__builtin_convertvector(*(const Halves*)at, Words) << 16); }
-
 // `entry` is the token's keys and values, as a place of the cache holds them: [2, KV heads, width].
 template <class Stored>
 static void attend(const float* q, const Stored* entry, Stored* cache, const int32_t* sequence, float* out, int64_t heads,

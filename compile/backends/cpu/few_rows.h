@@ -116,11 +116,15 @@ static void multiply_few(const Matrix& m, const float* x, float* y, int64_t coun
   const Kind kind = m.kind;
   const int64_t outputs = m.outputs, inputs = m.inputs, group = m.group, groups = inputs / group;
   const int64_t planes = 4 / item_bytes(kind), row = inputs / planes / LANES, spread = kind == INT4 ? 2 : 1;
-  std::vector<float> dealt(count * inputs * spread), sums(count * groups), steps(count * groups);
-  for (int64_t g = 0; g < count * groups; g++) {
+  const bool in_order = kind == FP8 || kind == FP32;
+  std::vector<float> dealt(in_order ? 0 : count * inputs * spread), sums(count * groups), steps(count * groups);
+  for (int64_t g = 0; kind == INT4 && g < count * groups; g++) {
+    sums[g] = round_group(x + g * group, group, (Words*)&dealt[2 * g * group], steps[g]);
+  }
+  for (int64_t g = 0; kind == INT8 && g < count * groups; g++) {
     Floats sum{};
     for (int64_t n = 0; n < group; n += LANES) sum += *(const Floats*)(x + g * group + n);
-    sums[g] = kind == INT4 ? round_group(x + g * group, group, (Words*)&dealt[2 * g * group], steps[g]) : total(sum);
+    sums[g] = total(sum);
   }
   for (int64_t first = 0; (kind == BF16 || kind == INT8) && first < count * inputs; first += planes * LANES) {
     for (int64_t plane = 0; plane < planes; plane++) {
@@ -131,7 +135,7 @@ static void multiply_few(const Matrix& m, const float* x, float* y, int64_t coun
 #pragma omp parallel for
   for (int64_t n = 0; n < (kind == INT4 ? outputs / 32 : outputs); n++) {
     for (int64_t r = 0; r < count; r++) {
-      const Floats* in = (const Floats*)(kind == FP8 || kind == FP32 ? x + r * inputs : &dealt[r * inputs * spread]);
+      const Floats* in = (const Floats*)(in_order ? x + r * inputs : &dealt[r * inputs * spread]);
       const Words* weights = m.weights + n * (kind == INT4 ? inputs / 2 : row);
       float *out = y + r * outputs, *own = &sums[r * groups];
       if (kind == FP32) out[n] = fp32(weights, in, inputs);

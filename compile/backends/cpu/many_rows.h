@@ -27,8 +27,9 @@ ALWAYS void expand(const Matrix& m, int64_t output, int64_t input, int64_t width
     constexpr int64_t BYTES = item_bytes(KIND);
     const uint8_t* row = (const uint8_t*)m.weights + (n * m.inputs + input) * BYTES;
     for (int64_t at = 0; at < BYTES * TILE_INPUTS; at += 64) __builtin_prefetch(row + BYTES * TILE_INPUTS + at);
-    for (int64_t k = 0; KIND == FP32 && k < width / LANES; k++) ((Floats*)tile)[k] = ((const Floats*)row)[k];
-    for (int64_t k = 0; KIND == BF16 && k < width; k++) ((Bits*)tile)[k] = ((const uint16_t*)row)[k] << 16;
+    for (int64_t k = 0; BYTES > 1 && k < width; k += LANES) {
+      *(Floats*)(tile + k) = KIND == FP32 ? eight((const float*)row + k) : eight((const uint16_t*)row + k);
+    }
     for (int64_t first = 0; BYTES == 1 && first < width; first += 32) {
       const int32_t word = m.scales[(KIND == FP8 ? n / FP8_BLOCK : n) * groups + (input + first) / m.group];
       const float scale = KIND == FP8 ? 256 * from_bits(word) : from_bits(word & ~ZERO_MASK);
@@ -82,8 +83,9 @@ static void multiply_tiles(const Matrix& m, int64_t output, const float* x, int6
 static void multiply_many(const Matrix& matrix, const float* x, float* y, int64_t count) {
   const Kind kind = matrix.kind;
   const int64_t outputs = matrix.outputs, inputs = matrix.inputs, panels = (count + PANEL - 1) / PANEL;
-  const std::unique_ptr<float, void (*)(void*)> held((float*)aligned_alloc(64, panels * inputs * PANEL * 4), free);
-  float* turned = held.get();
+  struct alignas(64) Line { float values[PANEL]; };
+  const std::unique_ptr<Line[]> held(new Line[panels * inputs]);
+  float* turned = (float*)held.get();
   const auto tiles = kind == FP32   ? multiply_tiles<FP32>
                      : kind == BF16 ? multiply_tiles<BF16>
                      : kind == INT8 ? multiply_tiles<INT8>

@@ -2,6 +2,7 @@
 
 typedef float Floats __attribute__((vector_size(32), aligned(4)));
 typedef int32_t Words __attribute__((vector_size(32), aligned(4), may_alias));
+typedef uint16_t Halves __attribute__((vector_size(16), aligned(2)));
 typedef int32_t Bits __attribute__((may_alias));
 enum Kind { BF16, INT8, FP8, INT4, FP32 };
 constexpr int64_t LANES = 8, FP8_BLOCK = 128, ZERO_MASK = 511;
@@ -17,6 +18,8 @@ constexpr int64_t item_bytes(Kind kind) { return kind == FP32 ? 4 : kind == BF16
 ALWAYS Floats floats(Words words) { return __builtin_convertvector(words, Floats); }
 ALWAYS float total(Floats v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
 ALWAYS float from_bits(int32_t bits) { return ((Floats)(Words{} + bits))[0]; }
+ALWAYS Floats eight(const float* at) { return *(const Floats*)at; }
+ALWAYS Floats eight(const uint16_t* at) { return (Floats)(__builtin_convertvector(*(const Halves*)at, Words) << 16); }
 
 // Eight neighbouring bytes, in the lowest byte of a word each.
 ALWAYS Words widen(const uint8_t* at) {
