@@ -191,12 +191,11 @@ class Responder:
         return pending
 
     def _read(
-        self, transcript: Transcript, top: int, listener: Listener | None, drawn: np.ndarray, usage: Usage
+        self, transcript: Transcript, top: int, listener: Listener | None, row: list[float], usage: Usage
     ) -> Reply | None:
-        row = drawn[: at.TOP_VALUES + top if top else at.TOP_TOKENS].tolist()
         if not -np.inf < row[at.LOGPROB] < np.inf:
             raise _overflow(self.manifest.dtype)
-        others = [(int(row[at.TOP_TOKENS + n]), row[at.TOP_VALUES + n]) for n in range(top)]
+        others = [(int(row[at.TOP_TOKENS + n]), row[at.TOP_VALUES + n]) for n in range(top)] if top else ()
         delta = transcript.add(int(row[at.TOKEN]), row[at.LOGPROB], others, usage)
         if listener:
             listener(delta)

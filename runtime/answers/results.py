@@ -14,7 +14,7 @@ class Answer:
     """The model's probability on these choices at all. A low mass means that it wanted to say something else."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Token:
     """A token and its log-probability under the model, before any temperature or bias."""
 
@@ -26,7 +26,7 @@ class Token:
     """The likeliest tokens at this position, best first."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Usage:
     """A request's cost in tokens. Image tokens count, and those that several questions share count once."""
 
@@ -49,7 +49,7 @@ class Reply:
     """What a thinking model wrote before its answer."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Delta:
     """What one token adds to a reply. The texts of all deltas, joined, are the reply's."""
 

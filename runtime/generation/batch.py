@@ -20,30 +20,31 @@ class Batcher:
 
     def arrays(self, chunks: list[Chunk]) -> tuple[Program, dict[str, np.ndarray]]:
         size = sum(chunk.stop - chunk.start for chunk in chunks)
-        plain = size == len(chunks) and all(chunk.sequence.content[chunk.start] >= 0 for chunk in chunks)
+        plain = size == len(chunks) and all(s.given <= start or s.content[start] >= 0 for s, start, _, _, _ in chunks)
         program = self._executor.fitting("decode" if plain else "prefill", size)
         tokens = np.zeros((program.size, at.TOKEN_COLUMNS), np.int32)
         tokens[:, at.FEATURE :] = -1
-        heads, chances, first = [], [], 0
+        heads: list[int] = []
+        chances, replies, first = [], {}, 0
         for sequence, start, stop, draws, _ in chunks:
             self._seat(sequence)
-            self._write(tokens[first : first + stop - start], sequence, start, stop)
-            heads.append((first, stop - start, stop, sequence.slot, draws))
-            chances.append(sequence.chance(stop - len(sequence.prompt)) if draws else 0.0)
+            if start >= sequence.given and stop - start == 1:
+                replies[first] = _drawn_token(sequence, start)
+            else:
+                self._write(tokens[first : first + stop - start], sequence, start, stop)
+            heads += first, stop - start, stop, sequence.slot, draws
+            chances.append(sequence.chance(stop - sequence.given) if draws else 0.0)
             first += stop - start
+        if replies:
+            tokens[list(replies)] = list(replies.values())
         rows = np.zeros(program.values["sequences"].shape, np.int32)
-        rows[: len(chunks)], rows[len(chunks) :, at.START] = self._slots[[head[at.SLOT] for head in heads]], size
-        rows[: len(chunks), : at.DRAWS + 1], rows.view(np.float32)[: len(chunks), at.CHANCE] = heads, chances
+        rows[: len(chunks)], rows[len(chunks) :, at.START] = self._slots[heads[at.SLOT :: at.DRAWS + 1]], size
+        rows[: len(chunks), : at.DRAWS + 1] = np.reshape(heads, (len(chunks), -1))
+        rows.view(np.float32)[: len(chunks), at.CHANCE] = chances
         return program, {"tokens": tokens, "sequences": rows} | self._extras(program, chunks)
 
     def _write(self, tokens: np.ndarray, sequence: Sequence, start: int, stop: int) -> None:
-        prompt = sequence.prompt
-        if start >= len(prompt) and stop - start == 1:
-            token = sequence.content[start] if start < sequence.known else -1 - sequence.slot
-            position, place = start + sequence.shift, sequence.pages[start // at.PAGE] * at.PAGE + start % at.PAGE
-            tokens[0] = token, position, position, position, -1, place
-            return
-        indices, part = np.arange(start, stop), prompt[start:stop]
+        indices, part = np.arange(start, stop), sequence.prompt[start:stop]
         tokens[:, at.PLACE] = np.array(sequence.pages)[indices // at.PAGE] * at.PAGE + indices % at.PAGE
         # Drawn tokens come this way too, when their sequence has lost its pages.
         tokens[len(part) :, at.ID] = sequence.content[start + len(part) : stop]
@@ -53,12 +54,12 @@ class Batcher:
 
     def _seat(self, sequence: Sequence) -> None:
         """Brings a slot's options and pages up to date."""
-        row, (pages, listed) = self._slots[sequence.slot], self._listed[sequence.slot]
+        pages, listed = self._listed[sequence.slot]
         if pages is not sequence.pages:
-            self._introduce(sequence, row)
+            self._introduce(sequence, self._slots[sequence.slot])
             listed = 0
         if listed < len(sequence.pages):
-            row[at.PAGES + listed : at.PAGES + len(sequence.pages)] = sequence.pages[listed:]
+            self._slots[sequence.slot, at.PAGES + listed : at.PAGES + len(sequence.pages)] = sequence.pages[listed:]
             self._listed[sequence.slot] = sequence.pages, len(sequence.pages)
 
     def _introduce(self, sequence: Sequence, row: np.ndarray) -> None:
@@ -73,7 +74,7 @@ class Batcher:
             history = np.zeros(self._prefill.values["history"].shape[1:], np.float32)
             history[at.BIAS, list(how.logit_bias)] = list(how.logit_bias.values())
             history[at.SEEN, sequence.prompt.ids] = 0.5
-            np.add.at(history[at.SEEN], sequence.content[len(sequence.prompt) : sequence.known], 1)
+            np.add.at(history[at.SEEN], sequence.content[sequence.given : sequence.known], 1)
             self._executor.write("history", sequence.slot, history[None])
 
     def _extras(self, program: Program, chunks: list[Chunk]) -> dict[str, np.ndarray]:
@@ -91,3 +92,10 @@ class Batcher:
             if draws and sequence.guide:
                 row("allowed", n)[:] = sequence.allowed
         return extras
+
+
+def _drawn_token(sequence: Sequence, index: int) -> tuple[int, ...]:
+    """Its row of `tokens`."""
+    token = int(sequence.content[index]) if index < sequence.known else -1 - sequence.slot
+    position, place = index + sequence.shift, sequence.pages[index // at.PAGE] * at.PAGE + index % at.PAGE
+    return token, position, position, position, -1, place

@@ -1,9 +1,8 @@
 """Launches the scheduler's steps, and hands what they draw to their sequences."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
-
-import numpy as np
 
 from runtime.execution.executor import Executor, Launch
 from runtime.generation import columns as at
@@ -30,7 +29,8 @@ class _Step:
         for launch in self.launches:
             launch.result()
             self.generator.seconds[launch.kind] += launch.seconds
-        for chunk, row in zip(self.chunks, drawn, strict=False):
+        width = max(chunk.sequence.columns for chunk in self.chunks)
+        for chunk, row in zip(self.chunks, drawn[: len(self.chunks), :width].tolist(), strict=True):
             if chunk.draws and chunk.stay == chunk.sequence.stay:
                 self.generator.deliver(chunk.sequence, row)
 
@@ -68,8 +68,8 @@ class Generator:
     def close(self) -> None:
         self._executor.close()
 
-    def deliver(self, sequence: Sequence, row: np.ndarray) -> None:
-        sound = bool(np.isfinite(row[at.LOGPROB]))
+    def deliver(self, sequence: Sequence, row: list[float]) -> None:
+        sound = math.isfinite(row[at.LOGPROB])
         if not sound and sequence.shares and sequence.borrowed:
             # An overflow spoils the keys before it too, so the pages that it borrowed may be at fault.
             sequence.shares = False

@@ -51,6 +51,6 @@ def _gather(parts: "list[list[Future[Scores]]]", whole: "Future[Scores]") -> Non
     whole.add_done_callback(lambda _: [future.cancel() for future in futures])
 
 
-def _picked(count: int, row: np.ndarray, usage: Usage) -> Scores:
-    picked = row[at.PICKED : at.PICKED + count] if np.isfinite(row[at.LOGPROB]) else np.full(count, np.nan)
-    return Scores([picked], usage.cached_tokens)
+def _picked(count: int, row: list[float], usage: Usage) -> Scores:
+    picked = row[at.PICKED : at.PICKED + count] if np.isfinite(row[at.LOGPROB]) else [np.nan] * count
+    return Scores([np.array(picked, np.float32)], usage.cached_tokens)

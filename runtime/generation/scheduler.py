@@ -66,7 +66,7 @@ class Scheduler:
                     break
                 sequence.pages.append(self.pages.take())
             stop = min(end, start + room)
-            if start < len(sequence.prompt) and (stop := reach(sequence, start, stop)) == start:
+            if start < sequence.given and (stop := reach(sequence, start, stop)) == start:
                 break
             chunks.append(Chunk(sequence, start, stop, stop == end, sequence.stay))
             sequence.computed, sequence.flying = stop, sequence.flying + (stop == end)

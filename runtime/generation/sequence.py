@@ -14,7 +14,7 @@ import xxhash
 from runtime.answers.guide import Guide
 from runtime.answers.results import Usage
 from runtime.answers.sampling import Sampling
-from runtime.generation.columns import PAGE
+from runtime.generation.columns import PAGE, PICKED, TOP_TOKENS
 from runtime.inputs.layouts.tiles import Picture
 from runtime.inputs.prompts import Prompt
 from runtime.loop import Ticket
@@ -42,7 +42,7 @@ class Media:
 class Sequence:
     prompt: Prompt
     media: Media
-    read: Callable[[np.ndarray, Usage], Any]
+    read: Callable[[list[float], Usage], Any]
     """Takes its row of each step's `drawn`, on the loop's thread. Anything but None ends it, as the future's result."""
     limit: int = 1
     """The most tokens to draw."""
@@ -53,7 +53,11 @@ class Sequence:
     ticket: Ticket | None = None
 
     def __post_init__(self) -> None:
-        self.known = len(self.prompt)
+        self.given = len(self.prompt)
+        """The prompt's tokens."""
+        self.columns = PICKED + len(self.picks) if self.picks or self.sampling.top_logprobs else TOP_TOKENS
+        """Those of its row in `drawn` that it reads."""
+        self.known = self.given
         """The prompt's tokens and those drawn that the host has seen."""
         self.flying = 0
         """Tokens drawn in steps that have not landed."""
@@ -81,11 +85,11 @@ class Sequence:
     @property
     def drawn(self) -> int:
         """With those in flight."""
-        return self.known + self.flying - len(self.prompt)
+        return self.known + self.flying - self.given
 
     @property
     def usage(self) -> Usage:
-        return Usage(len(self.prompt), self.cached or 0, self.known - len(self.prompt))
+        return Usage(self.given, self.cached or 0, self.known - self.given)
 
     def chance(self, index: int) -> float:
         """The draw for the token at an index. It depends on nothing but that and the seed."""

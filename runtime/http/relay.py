@@ -19,8 +19,8 @@ _T = TypeVar("_T")
 
 # A write costs far more than an event in it, and holds the GIL against an engine whose step can be under 1 ms.
 PACE_SECONDS = 0.005
-# With many streams the pause grows, so that there are at most 16,000 writes a second. It is 16 ms for 256.
-_SECONDS_A_WRITE = 1 / 16_000
+# With many streams the pause grows to so many times what their writes took, which leaves the engine most of the GIL.
+_PAUSE_RATIO, _LONGEST_PAUSE = 3, 0.1
 
 
 class Pacer:
@@ -51,10 +51,14 @@ class Pacer:
         self._awake = False  # Before the look, so that an event added meanwhile is seen here or calls for itself.
         if self._due:
             self._awake = True
-            due = {self._due.popleft() for _ in range(len(self._due))}
-            for event in due:
+            start = time.monotonic()
+            for event in {self._due.popleft() for _ in range(len(self._due))}:
                 event.set()
-            self._loop.call_later(max(PACE_SECONDS, len(due) * _SECONDS_A_WRITE), self._tick)
+            self._loop.call_soon(self._pause, start)  # It runs after the streams that have just been woken.
+
+    def _pause(self, start: float) -> None:
+        pause = _PAUSE_RATIO * (time.monotonic() - start)
+        self._loop.call_later(min(max(pause, PACE_SECONDS), _LONGEST_PAUSE), self._tick)
 
 
 class Relay:

@@ -5,6 +5,7 @@ import contextlib
 import socket
 import sys
 import threading
+import types
 import weakref
 
 import openai
@@ -153,3 +154,20 @@ def test_a_burst_of_tokens_wakes_the_event_loop_once_and_misses_no_stream(monkey
         return len(calls)
 
     assert asyncio.run(burst()) <= 2
+
+
+@pytest.mark.parametrize(("writing", "pause"), [(0.0001, 0.005), (0.01, 0.03), (1, 0.1)])
+def test_streams_pause_in_proportion_to_what_their_writes_took(monkeypatch, writing, pause):
+    clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(relay, "time", clock)
+
+    async def stream():
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        paused = loop.create_future()
+        monkeypatch.setattr(loop, "call_later", lambda seconds, _: paused.set_result(seconds))
+        relay.Pacer().set_soon(news)
+        await news.wait()
+        clock.now += writing
+        return await paused
+
+    assert asyncio.run(stream()) == pytest.approx(pause)
