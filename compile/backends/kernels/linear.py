@@ -86,16 +86,50 @@ def _products(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _prefetch(at, zero):  # type: ignore[no-untyped-def]
+    """It passes a zero on, since Inductor takes a kernel with an impure instruction to write all its inputs."""
+    return tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, $2;", "=f,l,f", [at.to(tl.int64), zero], tl.float32, True, 1
+    )
+
+
+@triton.jit
+def _fetch_ahead(  # type: ignore[no-untyped-def]
+    weight, scales, THREADS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
+    GATED: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+):  # fmt: skip
+    """Asks for all that the program will read, 64 bytes a thread, so that memory and arithmetic do not take turns."""
+    STEP: tl.constexpr = 512 // weight.dtype.element_ty.primitive_bitwidth
+    threads, zero = tl.arange(0, THREADS)[:, None, None], tl.zeros((THREADS, 1, 1), tl.float32)
+    top = tl.program_id(0) * OUTPUTS
+    last = tl.minimum(top + OUTPUTS, N) - 1
+    if scales.dtype.element_ty == tl.int32:
+        words = tl.minimum(top * (K // GROUP) + 16 * threads, (last + 1) * (K // GROUP) - 1)
+        for half in tl.static_range(1 + GATED):
+            zero = _prefetch(scales + words + half * N * (K // GROUP), zero)
+    for first in tl.static_range(0, ROW, INPUTS):
+        places = tl.minimum(first + threads * STEP % INPUTS, ROW - 1)
+        for below in tl.static_range(0, OUTPUTS, THREADS * STEP // INPUTS):
+            at = weight + tl.minimum(top + below + threads * STEP // INPUTS, last) * ROW + places
+            for half in tl.static_range(1 + GATED):
+                zero = _prefetch(at + half * N * ROW, zero)
+    return zero
+
+
+@triton.jit
 def one_row(  # type: ignore[no-untyped-def]
     x, weight, scales, norm, residual, out, rows,
     N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
     EPS: tl.constexpr, NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     before = tl.load(residual + outputs, outputs < N).to(tl.float32) if ADD else 0.0
     SPAN: tl.constexpr = 8 if KIND == PLAIN else 16 * ROW // K
     y = tl.zeros((INPUTS // SPAN, OUTPUTS, 1), tl.float32)
+    if STAGES > 1:
+        y += _fetch_ahead(weight, scales, INPUTS // SPAN, N, K, ROW, KIND, GROUP, GATED, OUTPUTS, INPUTS)
     up, squares, lines = y, tl.zeros((INPUTS // SPAN, 1, 8), tl.float32), outputs[None, :, None]
     for first in tl.static_range(0, ROW, INPUTS):
         places = first + SPAN * tl.arange(0, INPUTS // SPAN)[:, None, None]
@@ -140,7 +174,7 @@ def few_rows(  # type: ignore[no-untyped-def]
     x, weight, scales, norm, residual, out, rows,
     N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
     EPS: tl.constexpr, NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Each of LANES warps takes its own part of the inputs, as a tile this small has no other work to share."""
     EVEN: tl.constexpr = N % OUTPUTS == 0 and ROW % (LANES * INPUTS) == 0
@@ -180,7 +214,7 @@ def eight_rows(  # type: ignore[no-untyped-def]
     x, weight, scales, norm, residual, out, rows,
     N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
     EPS: tl.constexpr, NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     outputs = tl.program_id(0) * 16 + tl.arange(0, 8)[:, None, None, None] + 8 * tl.arange(0, 2)[None, None, :, None]
     tokens = tl.program_id(1) * 8 + 2 * tl.arange(0, 4)[None, :, None, None] + tl.arange(0, 2)[None, None, None, :]
@@ -196,7 +230,7 @@ def launch(
 ) -> Tensor:  # fmt: skip
     """`tiling` is a tile's tokens, outputs and stored inputs, then the lanes, the warps and the pipeline's stages.
 
-    With no inputs, the lanes read the weight straight into registers.
+    With no inputs, the lanes read the weight straight into registers. For one token, a second stage fetches ahead.
     """
     tokens, outputs, inputs, lanes, warps, stages = tiling
     (rows, k), n = x.shape, weight.shape[0] // (1 + gated)
@@ -206,7 +240,7 @@ def launch(
     kernel[-(-n // outputs), (rows + tokens - 1) // tokens](
         x, weight, *optional, out, rows, N=n, K=k, ROW=weight.shape[1], KIND=KINDS.index(kind), GROUP=group,
         EPS=eps, NORM=norm is not None, GATED=gated, ADD=residual is not None,
-        OUTPUTS=outputs, INPUTS=inputs, LANES=lanes, TOKENS=tokens, num_warps=warps, num_stages=stages,
+        OUTPUTS=outputs, INPUTS=inputs, LANES=lanes, TOKENS=tokens, STAGES=stages, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 
@@ -236,3 +270,8 @@ def tilings(rows: int, inputs: int, kind: str, group: int, dtype: torch.dtype) -
     tiles = [(16, 64, 3), (16, 64, 5), (8, 128, 3), (32, 64, 3)]
     found = {(8 if rows <= 8 else 16, outputs, min(width, most), 4, 4, stages) for outputs, width, stages in tiles}
     return [*direct, *(list(tiling) for tiling in sorted(found) if list(tiling) != safe), safe]
+
+
+def fetching_ahead(tilings: list[list[int]]) -> list[list[int]]:
+    """The same with a second stage, of those for one token."""
+    return [[*tiling[:-1], 2] for tiling in tilings if tiling[0] == 1]
