@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from compile.backends.kernels import float8, linear, stored
+from compile.backends.kernels import float8, linear, stored, unpacking
 from compile.formats import fp8
+from compile.formats.integers import Integers
 from compile.formats.packed import Packed, Reordered
 from compile.models.matrix import Dense, Matrix
 from compile.models.operators import Norm, Operators
 from compile.timing import seconds_per_call
 from compile.tracing.blocks import Block, empty
+from compile.tracing.buckets import SOME_ROWS
 
 # Weights. Every layer's matrix is below it, and every head above, which is then expanded in slices.
 _MOST_EXPANDED = 128 << 20
@@ -67,10 +69,14 @@ class _Listing(_FewRows):
 
 
 class LinearOperators(_FewRows):
-    """A few rows take one fused kernel. More take cuBLAS, for which a packed matrix is expanded unless it is FP8."""
+    """A few rows take one fused kernel. More take cuBLAS, for which a packed matrix is expanded.
+
+    FP8 is not if it has tensor cores, and integers are not up to `SOME_ROWS`.
+    """
 
     def __init__(self, block: Block) -> None:
         super().__init__(block.rows)
+        self.multiprocessors = torch.cuda.get_device_properties("cuda").multi_processor_count
         block.function(listing := _Listing(block.rows))(*(empty(spec, "meta") for spec in block.uses[-1]))
         self._tilings = {layer: _fastest_tiling(layer) for layer in listing.layers}
         self.remark = "; ".join(f"{layer.kind} {layer.stored}: {tiling}" for layer, tiling in self._tilings.items())
@@ -100,6 +106,8 @@ class LinearOperators(_FewRows):
         if isinstance(matrix, Packed):
             codes, scales, kind, group = _stored(matrix)
             assert scales is not None
+            if isinstance(matrix, Integers) and self.rows(x) <= SOME_ROWS and unpacking.takes(x.dtype, group):
+                return unpacking.multiply(unpacking.sums, x, codes, scales, kind, group, self.multiprocessors)
             band = matrix.outputs // scales.shape[0]  # The outputs that share a row of scales.
             parts = [
                 functional.linear(
@@ -157,8 +165,11 @@ def _fastest_tiling(layer: Layer) -> list[int]:
     def run(tiling: list[int]) -> None:
         linear.launch(lambda kernel: kernel, x, next(turns), scales, layer.kind, layer.group, *rest, tiling)
 
-    times = {}
-    for n, tiling in enumerate(candidates):
-        with suppress(Exception):  # Too much shared memory, or a tile that an older Triton refuses.
-            times[n] = seconds_per_call(functools.partial(run, tiling), "cuda", 0.05, max(copies, 4))
-    return candidates[min(times, key=times.__getitem__, default=-1)]
+    def timed(tilings: list[list[int]]) -> Iterator[tuple[float, list[int]]]:
+        for tiling in tilings:
+            with suppress(Exception):  # Too much shared memory, or a tile that an older Triton refuses.
+                yield seconds_per_call(functools.partial(run, tiling), "cuda", 0.05, max(copies, 4)), tiling
+
+    ranked = sorted(timed(candidates))
+    ranked += timed(linear.fetching_ahead([tiling for _, tiling in ranked[:3]]))
+    return min(ranked, default=(0.0, candidates[-1]))[1]

@@ -27,7 +27,7 @@ LIBRARY_MARGIN = 1.1
 class GpuOperators(LinearOperators):
     def __init__(self, block: Block, kernel: Kernel) -> None:
         super().__init__(block)
-        self.kernel, self._multiprocessors = kernel, torch.cuda.get_device_properties("cuda").multi_processor_count
+        self.kernel = kernel
 
     def gelu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         # On a GPU this is cuBLASLt's epilogue, which is the tanh form.
@@ -43,7 +43,7 @@ class GpuOperators(LinearOperators):
     def attend_paged(self, qkv: Tensor, turn: Turn, cache: Tensor, step: Step, decode: bool) -> Tensor:
         wide = qkv.dtype == torch.float32
         if decode:  # Enough parts to give every multiprocessor a few.
-            parts = 1 << (4 * self._multiprocessors // (cache.shape[2] * self.rows(qkv)) | 2).bit_length() - 1
+            parts = 1 << (4 * self.multiprocessors // (cache.shape[2] * self.rows(qkv)) | 2).bit_length() - 1
             parts, tiling = min(parts, 16), [16, 32, 4, 2] if wide else [16, 64, 4, 3]
         else:
             parts, tiling = 0, [32, 32, 4, 2] if wide else [64, 64, 4, 3]

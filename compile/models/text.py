@@ -43,6 +43,11 @@ class TextLayer(Part):
         qkv = self.ops.project(x, self.qkv, self.norm1())
         return self.mlp(x, self.ops.attend_paged(qkv, Turn(self.qk_norm, self.eps, cos, sin), cache, step, decode))
 
+    @block("text_short_prefill")
+    def short_prefill(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
+        """The same as a block of its own, for which a backend may choose other kernels."""
+        return self.prefill(x, cos, sin, cache, step)
+
     @block("text_decode", main=True)
     def decode(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
         return self.prefill(x, cos, sin, cache, step, True)
@@ -118,12 +123,19 @@ class TextModel(Part):
         return kept
 
     def generate(
-        self, step: Step, features: Sequence[Tensor], caches: Sequence[Tensor], draw: Draw, decode: bool
+        self,
+        step: Step,
+        features: Sequence[Tensor],
+        caches: Sequence[Tensor],
+        draw: Draw,
+        decode: bool,
+        short: bool = False,
     ) -> Tensor:
         """Adds a step's tokens to the cache, and draws each sequence's next. With `decode`, each has one, of text."""
         x, cos, sin = self.enter(step.tokens, draw.latest, *features[:1])
         for n, layer in enumerate(self.layers):
-            x = (layer.decode if decode else layer.prefill)(x, cos, sin, caches[n], step)
+            run = layer.decode if decode else layer.short_prefill if short else layer.prefill
+            x = run(x, cos, sin, caches[n], step)
             if n + 1 < len(features) and not decode:
                 x = self.inject_step(x, step.tokens, features[n + 1])
         return self.sample(self.logits(x if decode else self.ends(x, step.sequences)), step.sequences, draw)

@@ -15,6 +15,8 @@ MIN_PREFIX, MAX_PREFIX = 32, 1024
 MIN_CHUNK, MAX_CHUNK, QUESTION = 1024, 2048, 256
 # Up to this many sequences, a step's time goes to reading the weights.
 FEW_ROWS = 16
+# Up to this many, a GPU multiplies by integer weights faster than it expands them.
+SOME_ROWS = 128
 # A package for this many conversations keeps a large GPU busy, where every token of padding costs as a real one does.
 CROWD, CROWD_STEP = 64, 64
 
@@ -37,6 +39,8 @@ class Buckets:
     cache: int = 0
     """These two are whole pages."""
     fp8_cache: bool = False
+    some_rows: int = 0
+    """With integer weights, steps of up to so many tokens get blocks of their own."""
 
 
 def ladder(top: int, bottom: Sequence[int] = (128,)) -> list[int]:
@@ -64,8 +68,9 @@ def choose_buckets(layout: Layout, shapes: Shapes, device: str, fp8_cache: bool 
         # The rows that the vision programs write, and a ring for a chunk's tiles, the last of which may stick out.
         features = chunk + 2 * max([*vision, *padded], default=0)
         return Buckets(
-            features, vision, padded, prefill=prefill, decode=decode, context=context, cache=cache, fp8_cache=fp8_cache
-        )
+            features, vision, padded, prefill=prefill, decode=decode, context=context, cache=cache,
+            fp8_cache=fp8_cache, some_rows=SOME_ROWS if device == "cuda" else 0,
+        )  # fmt: skip
 
     text_tokens = shapes.text_tokens
     step = _round_up(text_tokens, 8 * STEP) // 8

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from compile.formats.integers import Integers
 from compile.models.family import Family
 from compile.models.operators import Draw, Step
 from compile.tracing.blocks import spec_of
@@ -16,6 +17,7 @@ def record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> li
     """`prefill` takes any mix of prompts and replies, and `decode` one token of text for each sequence."""
     read, text, slots = recorder.input, model.text, buckets.decode[-1]
     dtype, layer, vocabulary, width = spec_of(text.norm.weight).dtype, text.layers[0], text.vocabulary, text.width
+    some = buckets.some_rows if any(isinstance(part, Integers) for part in text.modules()) else 0
 
     def program(kind: str, size: int, rows: int) -> Program:
         def run() -> dict[str, Tensor]:
@@ -34,10 +36,10 @@ def record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> li
                 read("history", "float32", slots, 2, vocabulary),
                 read("latest", "int32", slots),
             )
-            return {"drawn": text.generate(step, features, caches, draw, decode=kind == "decode")}
+            return {"drawn": text.generate(step, features, caches, draw, kind == "decode", size <= some)}
 
-        # One row, a few and many each want kernels of their own.
-        variant = "one" if rows == 1 else "few" if rows <= FEW_ROWS else "many"
+        # One row, a few, some and many each want kernels of their own.
+        variant = "one" if rows == 1 else "few" if rows <= FEW_ROWS else "some" if rows <= some else "many"
         return recorder.record(kind, size, run, variant)
 
     return [

@@ -1,5 +1,6 @@
 """Whole builds, against transformers on the twin that the test wrote."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -11,6 +12,7 @@ from compile.bench.__main__ import main as bench
 from compile.bench.flops import count_weights, weight_shapes
 from compile.formats import gptq as reader
 from compile.models.families import build_model
+from compile.tracing.buckets import choose_buckets
 from compile.verify import accuracy
 from runtime import Engine
 from runtime.errors import PackageError, StillframeError
@@ -37,6 +39,19 @@ def test_gptq_of_every_kind_at_once_generates_as_its_twin_does(original, tmp_pat
     built = tiny.build_inline(source, tmp_path / "package", *CHAT)
     assert (built.manifest.packed, built.manifest.activations) == (("GPTQ Int4", "GPTQ Int8"), "")
     assert_generates_alike(built, TextTransformers(twin), QUESTION)
+
+
+def test_short_steps_get_blocks_of_their_own_with_integer_weights_alone(original, int4, plan, monkeypatch):
+    def as_on_a_gpu(*arguments):
+        return dataclasses.replace(choose_buckets(*arguments), some_rows=32)
+
+    def sizes(source, block):
+        programs = plan(source, "shapes.batch=40").programs
+        return [program.size for program in programs if any(call.kernel == block for call in program.calls)]
+
+    monkeypatch.setattr("compile.survey.choose_buckets", as_on_a_gpu)
+    assert sizes(int4[0], "text_short_prefill") == [16, 32] and sizes(int4[0], "text_decode_some") == [32]
+    assert not sizes(original, "text_short_prefill") and sizes(original, "text_decode_many") == [32, 40]
 
 
 def test_fp8_declared_in_the_text_config_generates_about_a_picture_as_its_twin_does(seeing, tmp_path):

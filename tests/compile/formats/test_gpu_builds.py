@@ -1,4 +1,4 @@
-"""Packed weights through Inductor on a GPU: a step of one row, of a few, and of more than the fused kernel takes."""
+"""Packed weights through Inductor on a GPU: steps of one row, of a few, of some dozens and of many."""
 
 import pytest
 import torch
@@ -28,8 +28,8 @@ def test_a_published_format_generates_as_its_twin_does(original, tmp_path, monke
     source, twin = write_quantized(original, tmp_path, declared, write, head=lambda weight: write("lm_head", weight))
     reference = TextTransformers(twin)
     with Engine.load(tiny.build_inline(source, tmp_path / "package", *KEYS).folder) as engine:
-        for count in (1, 3, 20):
-            conversations = [user(f"{n} of {count}?") for n in range(count)]
+        for count, words in ((1, 0), (3, 0), (20, 0), (1, 200)):
+            conversations = [user(f"{n} of {count}?" + " and" * words) for n in range(count)]
             replies = engine.chat_many(conversations, max_tokens=8, ignore_eos=True, top_logprobs=3)
             assert max(map(reference.error, conversations, replies)) < 0.06
 

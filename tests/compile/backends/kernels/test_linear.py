@@ -1,5 +1,7 @@
 """The kernels that read a stored matrix, in every format, against PyTorch on the plain weights that it stands for."""
 
+import functools
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from tests.support.triton_interpreter import ForOrin, expand, project
 
 linear = pytest.importorskip("compile.backends.kernels.linear")
 stored = pytest.importorskip("compile.backends.kernels.stored")
+unpacking = pytest.importorskip("compile.backends.kernels.unpacking")
 float8 = pytest.importorskip("compile.backends.kernels.float8")
 LAYERS = {"qkv": (True, False, False), "gate_up": (True, True, False), "down": (False, False, True)}
 # The kind, the group, and outputs and inputs that fill no tile evenly where the format allows.
@@ -80,7 +83,8 @@ def test_the_fused_layer_gives_the_defined_result(run, name, dtype, form, rows):
 def test_so_does_every_tiling_that_a_build_may_choose(form, name, rows, dtype):
     arguments, plain = layer(name, rows, *form, dtype)
     moved = [x.cuda() if isinstance(x, torch.Tensor) else x for x in arguments]
-    for tiling in linear.tilings(rows, form[3], *form[:2], dtype):
+    tilings = linear.tilings(rows, form[3], *form[:2], dtype)
+    for tiling in tilings + linear.fetching_ahead(tilings):
         found = project(*moved, tiling).float().cpu()
         torch.testing.assert_close(found, defined(arguments, plain), atol=BOUNDS[dtype], rtol=0.01)
 
@@ -105,10 +109,23 @@ def test_every_format_compiles_for_an_orin_within_its_shared_memory(kind):
     for rows in (1, 8):
         arguments, plain = layer("gate_up", rows, kind, 128, 128, 1024, torch.float16)
         tilings = linear.tilings(rows, 1024, kind, 128, torch.float16)
-        for tiling in [tilings[-1], tilings[1]][: 1 + (rows > 1)]:
+        for tiling in [tilings[-1], tilings[1]] if rows > 1 else linear.fetching_ahead(tilings[-1:]):
             assert linear.launch(ForOrin, *arguments, tiling).shape == (rows, 128)
     if kind != "plain":
         assert stored.launch(ForOrin(stored.expand_words), *arguments[1:5], torch.float16).shape == plain.shape
+    if kind.startswith("int"):
+        sums = functools.partial(unpacking.launch, ForOrin(unpacking.some_rows))
+        assert unpacking.multiply(sums, *arguments[:5], 8).shape == (8, 256)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize(("rows", "group", "inputs", "multiprocessors"), [(17, 64, 704, 132), (100, 128, 640, 1)])
+def test_unpacking_in_registers_gives_the_plain_product(kind, rows, group, inputs, multiprocessors):
+    (codes, scales, *_), plain = matrix(kind, group, 200, inputs, torch.float16)
+    x = torch.randn(rows, inputs).half()
+    found = unpacking.multiply(unpacking.sums, x.cuda(), codes.cuda(), scales.cuda(), kind, group, multiprocessors)
+    torch.testing.assert_close(found.float().cpu(), x.float() @ plain.T, atol=0.003, rtol=0.003)
 
 
 @pytest.mark.gpu
