@@ -12,6 +12,8 @@ from compile.bench.traffic.results import Inside, Stage
 
 _PYTHON = "engine + http"
 _FULL = 0.9
+# More requests than wait by chance, when arrivals bunch.
+_BACKLOG = 8
 
 
 class Reading(NamedTuple):
@@ -63,7 +65,7 @@ def look_inside(readings: Sequence[Reading], window: tuple[float, float], served
         wait_bound_ms=1e3 * bound if bound < math.inf else None,
         refusals={reason: count for reason, count in rises("refusals_total").items() if count},
         stages=stages,
-        busiest=_busiest(stages),
+        busiest=_busiest(stages, seconds.get("queue", 0)),
     )
 
 
@@ -84,10 +86,12 @@ def _stages(seconds: dict[str, float], workers: float, served: float) -> dict[st
     }
 
 
-def _busiest(stages: dict[str, Stage]) -> str | None:
-    """The first on a request's way that is full, or else the fullest.
+def _busiest(stages: dict[str, Stage], waiting: float) -> str | None:
+    """The first on a request's way that is full, or else the fullest. `waiting` is the queue's mean length.
 
     A device that is starved of prompts stays busy with small batches. On a CPU, its time is the engine's too.
+    One that idles behind a queue waits for the interpreter's lock, which `prepare` also holds for some of its time.
     """
     busy = {name: stages[name].busy or 0 for name in ("http", "prepare", "device", _PYTHON) if name in stages}
-    return next((name for name in busy if busy[name] >= _FULL), max(busy, key=busy.__getitem__, default=None))
+    otherwise = _PYTHON if waiting > _BACKLOG else max(busy, key=busy.__getitem__, default=None)
+    return next((name for name in busy if busy[name] >= _FULL), otherwise)

@@ -134,9 +134,10 @@ def test_a_late_client_is_named():
         ({"device_vision": 0.65, "engine": 1}, "device, 95% busy, most of all in device_vision."),
         ({"prepare": 7.6, "device_vision": 0.7}, "prepare, 95% busy."),
         ({"http": 0.55}, "engine + http, 85% busy."),
+        ({"http": 0.35}, "engine + http, 65% busy."),
     ],
 )
-def test_the_limit_is_the_first_stage_that_is_full_or_else_the_fullest(cores, verdict):
+def test_the_limit_is_the_first_stage_that_is_full_or_else_what_keeps_a_queue_from_the_device(cores, verdict):
     cores = {"prepare": 2, "queue": 200, "device_vision": 0.4, "device_decode": 0.3, "engine": 0.3, "http": 0.1} | cores
     run = sum_up(80, play(80, max_wait=5), list(readings(**cores)))
     inside = run.inside
@@ -144,3 +145,8 @@ def test_the_limit_is_the_first_stage_that_is_full_or_else_the_fullest(cores, ve
     assert (inside.stages["queue"].ms, inside.stages["device_decode"].ms) == pytest.approx((5000, 7.5), rel=0.01)
     assert (inside.peak_queue, inside.mean_cache, inside.wait_bound_ms) == (33, 0.25, 1000)
     assert inside.mean_batch == pytest.approx(100)
+
+
+def test_with_no_queue_and_no_full_stage_the_limit_is_the_fullest():
+    cores = {"prepare": 2, "queue": 1, "device_vision": 0.7, "engine": 0.3, "http": 0.1}
+    assert sum_up(80, play(80, max_wait=5), list(readings(**cores))).inside.busiest == "device"
