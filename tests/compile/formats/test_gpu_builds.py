@@ -22,9 +22,17 @@ def _heads_in_slices(monkeypatch):
     monkeypatch.setattr("compile.formats.packed.SLICE", 2**16)
 
 
+def safest_tiling(layer):
+    from compile.backends.kernels.linear import tilings
+
+    return tilings(layer.rows, layer.inputs, layer.kind, layer.group, layer.dtype)[-1]
+
+
 @pytest.mark.parametrize(("declared", "write"), [(MIXED, mixed), (FP8, lambda _, w: fp8(w))], ids=["gptq", "fp8"])
 def test_a_published_format_generates_as_its_twin_does(original, tmp_path, monkeypatch, declared, write):
     monkeypatch.setattr("compile.formats.packing._activations", lambda *_: "")  # As on a GPU with no FP8 arithmetic.
+    # Timing every tiling for each of these matrices takes minutes, and test_linear.py checks them all.
+    monkeypatch.setattr("compile.backends.gpu_linears._fastest_tiling", safest_tiling)
     source, twin = write_quantized(original, tmp_path, declared, write, head=lambda weight: write("lm_head", weight))
     reference = TextTransformers(twin)
     with Engine.load(tiny.build_inline(source, tmp_path / "package", *KEYS).folder) as engine:
