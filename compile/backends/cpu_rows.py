@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from compile.formats.cpu_int4 import CpuInt4
+from compile.formats.cpu_int4 import CpuInt4, read_layout
 from compile.formats.fp8 import Float8
 from compile.formats.integers import Integers
 from compile.models.matrix import Dense, Matrix
@@ -15,6 +15,8 @@ from runtime.generation import columns as at
 _BF16, _INT8, _FP8, _INT4, _FP32 = range(5)
 _PLAIN = {torch.bfloat16: _BF16, torch.float32: _FP32}
 _STEP = 32
+# Of Int4, on AVX2 and on AVX-512. The others keep PyTorch's kernel.
+X86_LAYOUTS = ((32, False), (64, False))
 
 
 @torch.library.custom_op("stillframe::multiply_rows", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
@@ -33,7 +35,8 @@ _multiply_rows.register_fake(lambda x, weights, *_: x.new_empty(x.shape[0] * wei
 
 def inductor_settings() -> dict[str, object]:
     """Inductor writes `extern` and an operator's C declaration into the library. Ours brings its definition along."""
-    constants = f"namespace rows {{ constexpr int PAGE = {at.PAGE}, PAGES = {at.PAGES}, LENGTH = {at.LENGTH}; }}"
+    values = f"PAGE = {at.PAGE}, PAGES = {at.PAGES}, LENGTH = {at.LENGTH}, INT4_BLOCK = {read_layout()[0]}"
+    constants = f"namespace rows {{ constexpr int {values}; }}"
     folder = Path(__file__).with_name("cpu")
     main = (folder / "operators.h").read_text("utf-8")
     whole = re.sub(r'#include "(.*)"', lambda name: (folder / name[1]).read_text("utf-8"), main)
@@ -52,7 +55,7 @@ def multiply_rows(x: Tensor, matrix: Matrix) -> Tensor | None:
         stored = matrix.codes, matrix.scales, _FP8, matrix.scheme.group
     elif isinstance(matrix, Integers) and matrix.scheme.bits == 8:
         stored = matrix.codes, matrix.scales, _INT8, matrix.scheme.group
-    elif isinstance(matrix, CpuInt4) and matrix.layout == (_STEP, False):  # AVX2's. The others keep PyTorch's kernel.
+    elif isinstance(matrix, CpuInt4) and matrix.layout in X86_LAYOUTS:
         stored = matrix.codes, matrix.scales, _INT4, matrix.scheme.group
     else:
         return None

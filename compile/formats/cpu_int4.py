@@ -19,7 +19,7 @@ _UNKNOWN = "This PyTorch lays out four-bit weights in an unknown way. Use dtype=
 
 
 @functools.cache
-def _layout() -> tuple[int, bool]:
+def read_layout() -> tuple[int, bool]:
     """Bytes are [outputs / block, inputs, block / 2]. Returns the block, and whether a byte holds neighbouring rows."""
     # Asked of PyTorch itself, as the block is four of the processor's vectors: 64 on AVX-512, and 16 on Arm.
     probe = torch.zeros(BLOCK, 32, dtype=torch.int32, device="cpu")
@@ -37,7 +37,7 @@ class CpuInt4(Packed):
         super().__init__(inputs, parts, scheme)
         self.codes = stored(self.outputs, inputs // 2, dtype=torch.uint8)
         self.scales = stored(inputs // scheme.group, self.outputs, 2, dtype=torch.bfloat16)
-        self.layout = self._block, self._neighbours = _layout()
+        self.layout = self._block, self._neighbours = read_layout()
 
     def encode(self, codes: Codes) -> dict[str, Tensor]:
         convert = torch.ops.aten._convert_weight_to_int4pack_for_cpu

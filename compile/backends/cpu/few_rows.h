@@ -78,36 +78,45 @@ static float round_group(const float* x, int64_t group, Words* rounded, float& s
   return total(sum) * step;
 }
 
-// 32 outputs in PyTorch's layout for AVX2: 16 bytes for each input, whose byte n holds outputs n and n + 16.
+// A block of outputs in PyTorch's layout for x86: for each input, byte n holds outputs n and n + INT4_BLOCK / 2.
+// So a vector's halves are two inputs of AVX2's 32 outputs, or one input of AVX-512's 64.
 // A scale's word is two BF16: the scale, and then the offset.
 static void int4(const Words* block, const int32_t* scales, const Words* x, const float* sums, const float* steps,
                  float* y, int64_t outputs, int64_t groups, int64_t group) {
 #ifdef __AVX2__
-  Floats results[4]{};
+  constexpr int SPAN = INT4_BLOCK == 64 ? 2 : 1;  // The vectors that two inputs fill.
+  Floats results[4 * SPAN]{};
   for (int64_t g = 0; g < groups; g++) {
     Words parts[2][2][2]{};  // By bytes 0 to 7 or 8 to 15, a byte's half, and even or odd bytes.
-    for (int64_t n = 0; n < group / 4; n++, block += 2) {
-      const __m256i first = (__m256i)read(block), second = (__m256i)block[1], in = (__m256i)*x++;
+    for (int64_t n = 0; n < group / 4; n++, block += 2 * SPAN, x++) {
+#pragma GCC unroll 2
+      for (int pass = 0; pass < SPAN; pass++) {
+        __builtin_prefetch(block + 2 * pass + AHEAD);
+        const __m256i first = (__m256i)block[pass], second = (__m256i)block[pass + SPAN];
+        const __m256i in = (__m256i)(SPAN == 1 ? *x : Words{} + (*x)[4 * pass]);
 #pragma GCC unroll 4
-      for (int part = 0; part < 4; part++) {
-        __m256i codes = part < 2 ? _mm256_unpacklo_epi16(first, second) : _mm256_unpackhi_epi16(first, second);
-        if (part % 2) codes = _mm256_srli_epi16(codes, 8);
-        parts[part / 2][0][part % 2] += (Words)_mm256_madd_epi16(codes & _mm256_set1_epi16(0x0F), in);
-        parts[part / 2][1][part % 2] += (Words)_mm256_madd_epi16(codes & _mm256_set1_epi16(0xF0), in);
+        for (int part = 0; part < 4; part++) {
+          __m256i codes = part < 2 ? _mm256_unpacklo_epi16(first, second) : _mm256_unpackhi_epi16(first, second);
+          if (part % 2) codes = _mm256_srli_epi16(codes, 8);
+          parts[part / 2][0][part % 2] += (Words)_mm256_madd_epi16(codes & _mm256_set1_epi16(0x0F), in);
+          parts[part / 2][1][part % 2] += (Words)_mm256_madd_epi16(codes & _mm256_set1_epi16(0xF0), in);
+        }
       }
     }
-#pragma GCC unroll 4
-    for (int n = 0; n < 4; n++) {
-      const Words even = parts[n % 2][n / 2][0], odd = parts[n % 2][n / 2][1];
-      const Words whole = __builtin_shuffle(even, odd, Words{0, 8, 1, 9, 2, 10, 3, 11}) +
-                          __builtin_shuffle(even, odd, Words{4, 12, 5, 13, 6, 14, 7, 15});
+#pragma GCC unroll 8
+    for (int n = 0; n < 4 * SPAN; n++) {
+      const int nibble = n / (2 * SPAN);
+      const Words even = parts[n % 2][nibble][0], odd = parts[n % 2][nibble][1];
+      const Words low = __builtin_shuffle(even, odd, Words{0, 8, 1, 9, 2, 10, 3, 11});
+      const Words high = __builtin_shuffle(even, odd, Words{4, 12, 5, 13, 6, 14, 7, 15});
+      const Words whole = SPAN == 1 ? low + high : n / 2 % 2 ? high : low;
       const Words pairs = ((const Words*)(scales + g * outputs))[n];
-      const Floats product = floats(whole) * (steps[g] / (n < 2 ? 1 : 16)) - 8 * sums[g];
+      const Floats product = floats(whole) * (steps[g] / (nibble ? 16 : 1)) - 8 * sums[g];
       results[n] += product * (Floats)(pairs << 16) + sums[g] * (Floats)(pairs & -65536);
     }
-    __builtin_prefetch(scales + g * outputs + 32), __builtin_prefetch(scales + g * outputs + 48);
+    for (int n = 0; n < INT4_BLOCK; n += 16) __builtin_prefetch(scales + g * outputs + INT4_BLOCK + n);
   }
-  for (int n = 0; n < 4; n++) ((Floats*)y)[n] = results[n];
+  for (int n = 0; n < 4 * SPAN; n++) ((Floats*)y)[n] = results[n];
 #endif
 }
 
@@ -133,17 +142,18 @@ static void multiply_few(const Matrix& m, const float* x, float* y, int64_t coun
     }
   }
 #pragma omp parallel for
-  for (int64_t n = 0; n < (kind == INT4 ? outputs / 32 : outputs); n++) {
+  for (int64_t n = 0; n < (kind == INT4 ? outputs / INT4_BLOCK : outputs); n++) {
     for (int64_t r = 0; r < count; r++) {
       const Floats* in = (const Floats*)(in_order ? x + r * inputs : &dealt[r * inputs * spread]);
-      const Words* weights = m.weights + n * (kind == INT4 ? inputs / 2 : row);
+      const Words* weights = m.weights + n * (kind == INT4 ? inputs * INT4_BLOCK / 64 : row);
       float *out = y + r * outputs, *own = &sums[r * groups];
       if (kind == FP32) out[n] = fp32(weights, in, inputs);
       if (kind == BF16) out[n] = bf16(weights, in, inputs);
       if (kind == INT8) out[n] = int8(weights, m.scales + n * groups, in, own, groups, group);
       if (kind == FP8) out[n] = fp8((const uint8_t*)weights, (const float*)m.scales + n / FP8_BLOCK * groups, in, groups);
       if (kind == INT4) {
-        int4(weights, m.scales + 32 * n, (const Words*)in, own, &steps[r * groups], out + 32 * n, outputs, groups, group);
+        const int64_t first = INT4_BLOCK * n;
+        int4(weights, m.scales + first, (const Words*)in, own, &steps[r * groups], out + first, outputs, groups, group);
       }
     }
   }

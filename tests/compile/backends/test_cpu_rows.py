@@ -86,7 +86,7 @@ def test_every_format_gives_the_product_of_its_weights_and_tokens_attend_to_thei
 
     for rows, (*products, _) in results:
         for y, (matrix, plain) in zip(products, cases, strict=True):
-            rounds = isinstance(matrix, CpuInt4) and matrix.layout != (32, False)  # PyTorch's kernel gives BF16.
+            rounds = isinstance(matrix, CpuInt4) and matrix.layout not in cpu_rows.X86_LAYOUTS  # It gives BF16.
             assert ((y - rows @ plain.T).abs() <= (4e-3 if rounds else 1e-5) * (rows.abs() @ plain.abs().T)).all()
     assert all(y[0].isfinite().all() and not y[1].isfinite().any() and not y[2].any() for y in spoilt)
     attended = results[0][1][-1]
