@@ -104,7 +104,7 @@ def _fetch_ahead(  # type: ignore[no-untyped-def]
     threads, zero = tl.arange(0, THREADS)[:, None, None], tl.zeros((THREADS, 1, 1), tl.float32)
     top = tl.program_id(0) * OUTPUTS
     last = tl.minimum(top + OUTPUTS, N) - 1
-    if scales.dtype.element_ty == tl.int32:
+    if KIND != PLAIN and KIND != FP8:
         words = tl.minimum(top * (K // GROUP) + 16 * threads, (last + 1) * (K // GROUP) - 1)
         for half in tl.static_range(1 + GATED):
             zero = _prefetch(scales + words + half * N * (K // GROUP), zero)
