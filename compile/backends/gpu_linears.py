@@ -106,7 +106,7 @@ class LinearOperators(_FewRows):
         if isinstance(matrix, Packed):
             codes, scales, kind, group = _stored(matrix)
             assert scales is not None
-            if isinstance(matrix, Integers) and self.rows(x) <= SOME_ROWS and unpacking.takes(x.dtype, group):
+            if isinstance(matrix, Integers) and self.rows(x) <= SOME_ROWS and matrix.unpacks(x.dtype):
                 return unpacking.multiply(unpacking.sums, x, codes, scales, kind, group, self.multiprocessors)
             band = matrix.outputs // scales.shape[0]  # The outputs that share a row of scales.
             parts = [

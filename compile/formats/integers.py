@@ -28,6 +28,10 @@ class Integers(Packed):
         nearest = codes.scales.view(torch.int32) + (ZERO_MASK + 1) // 2
         return {"codes": values, "scales": nearest & ~ZERO_MASK | codes.zeros}
 
+    def unpacks(self, dtype: torch.dtype) -> bool:
+        """Whether a GPU can unpack it in registers. Tensor cores take 16 inputs of each of a group's four planes."""
+        return dtype == torch.float16 and self.scheme.group % 64 == 0
+
     def expand(self, rows: slice) -> Tensor:
         return self._decode(self.codes[rows], self.scales[rows])
 

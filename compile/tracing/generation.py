@@ -17,7 +17,8 @@ def record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> li
     """`prefill` takes any mix of prompts and replies, and `decode` one token of text for each sequence."""
     read, text, slots = recorder.input, model.text, buckets.decode[-1]
     dtype, layer, vocabulary, width = spec_of(text.norm.weight).dtype, text.layers[0], text.vocabulary, text.width
-    some = buckets.some_rows if any(isinstance(part, Integers) for part in text.modules()) else 0
+    unpacks = any(isinstance(part, Integers) and part.unpacks(text.norm.weight.dtype) for part in text.modules())
+    some = buckets.some_rows if unpacks else 0
 
     def program(kind: str, size: int, rows: int) -> Program:
         def run() -> dict[str, Tensor]:

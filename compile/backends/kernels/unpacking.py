@@ -62,11 +62,6 @@ def some_rows(  # type: ignore[no-untyped-def]
     tl.store(at, y.to(out.dtype.element_ty), (tokens < rows) & (outputs < N))
 
 
-def takes(dtype: torch.dtype, group: int) -> bool:
-    """A tile lies in one group, and tensor cores take at least 16 inputs of each of its planes."""
-    return dtype == torch.float16 and group % 64 == 0
-
-
 def multiply(
     summer: Callable[..., Tensor], x: Tensor, codes: Tensor, scales: Tensor, kind: str, group: int, multiprocessors: int
 ) -> Tensor:

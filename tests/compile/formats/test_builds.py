@@ -41,17 +41,19 @@ def test_gptq_of_every_kind_at_once_generates_as_its_twin_does(original, tmp_pat
     assert_generates_alike(built, TextTransformers(twin), QUESTION)
 
 
-def test_short_steps_get_blocks_of_their_own_with_integer_weights_alone(original, int4, plan, monkeypatch):
+def test_short_steps_get_blocks_of_their_own_with_integer_weights_in_fp16_alone(original, tmp_path, plan, monkeypatch):
     def as_on_a_gpu(*arguments):
         return dataclasses.replace(choose_buckets(*arguments), some_rows=32)
 
-    def sizes(source, block):
-        programs = plan(source, "shapes.batch=40").programs
+    def sizes(source, block, dtype="float16"):
+        programs = plan(source, "shapes.batch=40", f"dtype={dtype}").programs
         return [program.size for program in programs if any(call.kernel == block for call in program.calls)]
 
     monkeypatch.setattr("compile.survey.choose_buckets", as_on_a_gpu)
-    assert sizes(int4[0], "text_short_prefill") == [16, 32] and sizes(int4[0], "text_decode_some") == [32]
+    int8, _ = write_quantized(original, tmp_path, GPTQ | {"bits": 8}, lambda _, weight: gptq(weight, 8))
+    assert sizes(int8, "text_short_prefill") == [16, 32] and sizes(int8, "text_decode_some") == [32]
     assert not sizes(original, "text_short_prefill") and sizes(original, "text_decode_many") == [32, 40]
+    assert not sizes(int8, "text_short_prefill", "float32")
 
 
 def test_fp8_declared_in_the_text_config_generates_about_a_picture_as_its_twin_does(seeing, tmp_path):

@@ -18,7 +18,7 @@ KEYS = ("device=cuda", "backend=inductor", "dtype=float16", "workload=chat", "sh
 def _heads_in_slices(monkeypatch):
     if obstacle := find("inductor").obstacle("cuda"):
         pytest.skip(obstacle)
-    monkeypatch.setattr("compile.backends.gpu_linears._MOST_EXPANDED", 2**17)
+    monkeypatch.setattr("compile.backends.gpu_linears._MOST_EXPANDED", 2**16)
     monkeypatch.setattr("compile.formats.packed.SLICE", 2**16)
 
 
