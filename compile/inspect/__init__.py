@@ -1,5 +1,6 @@
-"""Looks inside a package. `Inspection` is the only public name."""
+"""Looks inside a package. The names exported here are public."""
 
 from compile.inspect.inspection import Inspection
+from compile.inspect.table import Table
 
-__all__ = ["Inspection"]
+__all__ = ["Inspection", "Table"]

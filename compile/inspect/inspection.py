@@ -11,6 +11,7 @@ from runtime.errors import StillframeError
 from runtime.execution.arena import plan_arena
 from runtime.execution.weights import list_weights
 from runtime.inputs.pictures import PictureSource
+from runtime.package.building import check_compiler
 from runtime.package.folder import Package
 from runtime.package.manifest import Program, is_temporary
 
@@ -76,6 +77,7 @@ class Inspection:
 
     def draw(self, kind: str, size: int | None = None) -> "Figure":
         """A program's graph."""
+        check_compiler("Drawing")
         from compile.inspect.drawing import draw_graph
 
         program = self._program(kind, size)
@@ -85,6 +87,7 @@ class Inspection:
 
     def profile(self, image: PictureSource | None = None, question: str = QUESTION) -> Table:
         """Runs one request, by default about a made-up picture. Gives each kernel's total work and its worst error."""
+        check_compiler("Profiling")
         from compile.inspect.profiling import measure
 
         return Table(
@@ -96,6 +99,7 @@ class Inspection:
 
     def roofline(self, profile: Table) -> "Figure":
         """Draws a profile, beneath this device's measured rates of arithmetic and of reading."""
+        check_compiler("Drawing")
         from compile.inspect.drawing import draw_profile
         from compile.inspect.profiling import ceilings
 

@@ -1,11 +1,15 @@
 import json
+import shutil
+import sys
 
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
 from compile.inspect import Inspection
 from compile.inspect.__main__ import main
 from compile.inspect.table import Table
+from runtime.package.folder import read_manifest, write_manifest
 from tests.support import faults, tiny
 
 VISION, TEXT = tiny.QWEN["vision_config"], tiny.QWEN["text_config"]
@@ -52,6 +56,20 @@ def test_the_command_prints_and_draws_a_profile_that_includes_decoding(text_pack
 def test_a_wrong_name_gets_the_right_ones(text_package, flag, remedy):
     with pytest.raises(SystemExit, match=remedy):
         main([str(text_package), flag])
+
+
+def test_a_package_for_another_machine_is_not_profiled(text_package, tmp_path):
+    folder = shutil.copytree(text_package, tmp_path / "package")
+    write_manifest(folder, replace(read_manifest(folder), bindings={"eager": {"torch": "1.0"}}))
+    with pytest.raises(SystemExit, match="Rebuild it on this machine"):
+        main([str(folder), "--profile"])
+
+
+@pytest.mark.parametrize("flags", [["--profile"], ["--program=decode", "--plot=graph.png"]])
+def test_without_the_compiler_a_figure_or_a_profile_names_the_extra(text_package, monkeypatch, flags):
+    monkeypatch.setitem(sys.modules, "hydra", None)
+    with pytest.raises(SystemExit, match="needs the compiler"):
+        main([str(text_package), *flags])
 
 
 def test_text_in_a_table_stays_text():
