@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from runtime.cluster.placement import check_count
+from runtime.cluster.placement import check_count, replica_device
 from runtime.cluster.session import import_ray, joined_ray, private_ray
 from runtime.command import command
 from runtime.http.log import logging_to_stderr
@@ -30,6 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     with take_port(options, settings) as listener:
         host, port = listener.getsockname()[:2]
         package = Package.open(last_built() if options.folder is None else options.folder)
+        replica_device(package.manifest)
         package = Package(package.folder.absolute(), package.manifest)
         os.chdir(Path(__file__).parents[2])  # Ray's workers import from here first, where a user's runtime.py may lie.
         import_ray(private=options.address is None)

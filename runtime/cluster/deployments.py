@@ -13,7 +13,7 @@ from ray._private.utils import get_num_cpus
 from ray.serve.handle import DeploymentHandle
 
 from runtime.cluster.gateway import Gateway
-from runtime.cluster.placement import Placement, place
+from runtime.cluster.placement import Placement, place, replica_device
 from runtime.cluster.replica import HEALTH_SECONDS, Replica, ReplicaError
 from runtime.errors import StillframeError
 from runtime.http.log import logging_to_stderr
@@ -36,7 +36,7 @@ def behind_proxies(folder: str, count: int | None, settings: Settings) -> serve.
         raise StillframeError("serve run builds the application before it sees the cluster. Add replicas=N.")
     else:
         nodes = [{"CPU": get_num_cpus(), "GPU": count}]
-    placement = place(_device(package), count, nodes)
+    placement = place(replica_device(package.manifest), count, nodes)
     gateway = serve.deployment(
         serve.ingress()(_Ingress),
         name="Gateway",
@@ -57,7 +57,7 @@ def deployed(name: str, package: Package, count: int | None, settings: Settings)
         if name in serve.status().applications:  # Left by a command that was killed.
             serve.delete(name)
             time.sleep(1)  # Nodes report what is free a moment later.
-        placement = place(_device(package), count, list(available_resources_per_node().values()))
+        placement = place(replica_device(package.manifest), count, list(available_resources_per_node().values()))
         target = serve.RunTarget(_replicas(package.folder, placement, settings), name, route_prefix=None)
         (handle,) = serve.run_many([target], wait_for_applications_running=False)
         _wait_until_running(name)
@@ -78,10 +78,6 @@ class _Ingress:
 
     def __serve_build_asgi_app__(self) -> Gateway:
         return self._gateway
-
-
-def _device(package: Package) -> str:
-    return "cuda" if "cuda" in package.manifest.devices else "cpu"
 
 
 def _replicas(folder: Path, placement: Placement, settings: Settings) -> serve.Application:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from runtime.errors import StillframeError
+from runtime.package.manifest import Manifest
 
 MAX_REPLICAS = 1024
 _RAY_RESOLUTION = 10_000
@@ -22,6 +23,12 @@ class Placement:
 def check_count(replicas: int | None) -> None:
     if replicas is not None and not 1 <= replicas <= MAX_REPLICAS:
         raise StillframeError(f"--replicas must be from 1 to {MAX_REPLICAS}, not {replicas}.")
+
+
+def replica_device(manifest: Manifest) -> str:
+    if manifest.ordinal or (manifest.vision and manifest.vision.site.ordinal):
+        raise StillframeError("Each replica sees one GPU, and this package names another. Rebuild with device=cuda.")
+    return "cuda" if "cuda" in manifest.devices else "cpu"
 
 
 def place(device: str, replicas: int | None, nodes: Sequence[Mapping[str, float]]) -> Placement:

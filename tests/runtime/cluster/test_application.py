@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from runtime.cluster import application
-from runtime.cluster.placement import Placement, place
+from runtime.cluster.placement import Placement, place, replica_device
 from runtime.errors import StillframeError
+from runtime.package.folder import read_manifest
 from tests.support.serving import HELLO
 
 DEPLOY = """
@@ -65,3 +67,10 @@ def test_replicas_take_a_gpu_each_or_an_equal_share_of_the_cores(device, replica
 def test_more_replicas_than_gpus_are_refused_and_not_waited_for(nodes, cause):
     with pytest.raises(StillframeError, match=cause):
         place("cuda", 3, nodes)
+
+
+def test_a_package_for_a_second_gpu_is_refused(text_package):
+    manifest = replace(read_manifest(text_package), device="cuda")
+    assert replica_device(manifest) == "cuda"
+    with pytest.raises(StillframeError, match="Rebuild with device=cuda"):
+        replica_device(replace(manifest, ordinal=1))
