@@ -5,8 +5,7 @@ from msgspec.structs import replace
 from runtime import backends
 from runtime.execution.device import Device
 from runtime.package.folder import Package
-
-_VISION_PROGRAMS = ("grid", "vision", "padded_vision")
+from runtime.package.manifest import VISION_PROGRAMS
 
 
 def split_stages(package: Package) -> tuple[Package, Package | None]:
@@ -16,7 +15,7 @@ def split_stages(package: Package) -> tuple[Package, Package | None]:
         return package, None
 
     def stage(sees: bool, **changes: object) -> Package:
-        programs = tuple(program for program in manifest.programs if (program.kind in _VISION_PROGRAMS) == sees)
+        programs = tuple(program for program in manifest.programs if (program.kind in VISION_PROGRAMS) == sees)
         kernels = {call.kernel: manifest.kernels[call.kernel] for program in programs for call in program.calls}
         return Package(package.folder, replace(manifest, programs=programs, kernels=kernels, vision=None, **changes))
 

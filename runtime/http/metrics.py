@@ -14,6 +14,7 @@ from runtime.answers.results import Usage
 from runtime.generation.generator import Generator
 from runtime.http.admission import Admission
 from runtime.loop import Loop
+from runtime.package.manifest import VISION_PROGRAMS
 
 # From a large GPU's milliseconds to a CPU's minutes.
 _SECONDS = (0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 5, 10, 20, 30, 60, 120, 300)
@@ -95,5 +96,5 @@ class Metrics(Collector):
         names = ("vision", "prefill", "decode") if generates else ("vision", "text")
         device = defaultdict(float, {f"device_{name}": 0.0 for name in names})
         for kind, seconds in self._loop.workload.seconds.copy().items():
-            device[f"device_{'vision' if kind.endswith('vision') else kind if generates else 'text'}"] += seconds
+            device[f"device_{'vision' if kind in VISION_PROGRAMS else kind if generates else 'text'}"] += seconds
         return self.seconds | device | {"engine": self._loop.cpu_seconds, "http": time.thread_time()}

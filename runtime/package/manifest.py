@@ -10,6 +10,7 @@ from runtime.inputs.layouts.text import TextLayout
 
 FORMAT = 1
 ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
+VISION_PROGRAMS = ("grid", "vision", "padded_vision")
 
 Layout = Qwen3VLLayout | SmolVLMLayout | TextLayout
 

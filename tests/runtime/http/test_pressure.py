@@ -122,3 +122,9 @@ def test_bad_requests_and_clients_that_leave_change_no_neighbours_reply(chat_ser
         meddled.set()
         assert_same([neighbour.result() for neighbour in neighbours], alone)
     until(lambda: is_idle(responder))
+
+
+def test_every_program_of_the_vision_stage_counts_as_vision(chat_server, monkeypatch):
+    seconds = {"grid": 1, "vision": 2, "padded_vision": 4}
+    monkeypatch.setattr(chat_server.responder.loop.workload, "seconds", seconds)
+    assert figures(chat_server.raw)["stage_seconds_total", "device_vision"] == 7
