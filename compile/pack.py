@@ -36,7 +36,7 @@ def pack(plan: Plan) -> Plan:
     model = packed_model(plan.blueprint)
     check_disk(plan.package, sum(parameter.nbytes for parameter in model.parameters()))
     (plan.package / WEIGHTS).mkdir()
-    write_shards(_checked(model, _weights(model, plan.packing, tensors)), plan.package / WEIGHTS)
+    write_shards(_checked(model, _weights(model, plan.packing, tensors, plan.device)), plan.package / WEIGHTS)
 
     reference = plan.package.with_name("reference")
     reference.mkdir()
@@ -74,7 +74,7 @@ def _check_biases(model: Family, tensors: Tensors) -> None:
             raise StillframeError(f"{name} is not zero, and a text model's biases are not supported. Choose another.")
 
 
-def _weights(model: Family, packing: Packing, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+def _weights(model: Family, packing: Packing, tensors: Tensors, device: str) -> Iterator[tuple[str, Tensor]]:
     packed = tuple(f"text.{path}." for path in packing)
     for name, _ in model.named_parameters():
         try:
@@ -85,7 +85,8 @@ def _weights(model: Family, packing: Packing, tensors: Tensors) -> Iterator[tupl
     for path, schemes in packing.items():
         matrix, stems = model.text.get_submodule(path), model.text.sources(path, model.TEXT_ROOT)
         try:
-            yield from ((f"text.{path}.{name}", x) for name, x in pack_matrix(matrix, stems, schemes, tensors))
+            for name, tensor in pack_matrix(matrix, stems, schemes, tensors, device):
+                yield f"text.{path}.{name}", tensor
         except RuntimeError as error:
             raise _mismatch(f"text.{path}", str(error)) from None
 

@@ -1,6 +1,7 @@
 """Decides how each matrix of a text model is packed, and puts matrices of that kind in the model."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from compile.models.matrix import Dense, Matrix
 from compile.settings import Settings
 from runtime.errors import StillframeError
 
-# By `Scheme.source`. A checkpoint's `quant_method` names the one that recognises it.
-FORMATS: dict[str, Any] = {"fp8": fp8, "gptq": gptq, "gptq_v2": gptq, "gptqmodel": gptq, "rounding": rounding}
+# The published ones, by `Scheme.source`. A checkpoint's `quant_method` names the one that recognises it.
+FORMATS: dict[str, Any] = {"fp8": fp8, "gptq": gptq, "gptq_v2": gptq, "gptqmodel": gptq}
 _METHODS = ("fp8", "gptq")
 # The others are those of MLX and of early compressed-tensors.
 _KEYS = ("quantization_config", "quantization", "compression_config")
@@ -106,25 +107,27 @@ def _matrix(dense: Dense, parts: Sequence[int], scheme: Scheme | None) -> Matrix
 
 
 def pack_matrix(
-    matrix: Any, stems: Sequence[str], schemes: Sequence[Scheme | None], tensors: Tensors
+    matrix: Any, stems: Sequence[str], schemes: Sequence[Scheme | None], tensors: Tensors, device: str
 ) -> Iterator[tuple[str, Tensor]]:
     """A matrix's parameters by name, from the checkpoint's tensors for its parts."""
     scheme = schemes[0]
     if isinstance(matrix, Stacked):
         for n, part in enumerate(matrix.part):
-            own = pack_matrix(part, stems[n : n + 1], schemes[n : n + 1], tensors)
+            own = pack_matrix(part, stems[n : n + 1], schemes[n : n + 1], tensors, device)
             yield from ((f"part.{n}.{name}", tensor) for name, tensor in own)
     elif scheme is None:
         yield "weight", tensors.read(f"{stems[0]}.weight")
     elif isinstance(matrix, Reordered):
         yield "order", FORMATS[scheme.source].order(tensors, stems[0], scheme)
-        yield from ((f"inner.{name}", tensor) for name, tensor in pack_matrix(matrix.inner, stems, schemes, tensors))
+        own = pack_matrix(matrix.inner, stems, schemes, tensors, device)
+        yield from ((f"inner.{name}", tensor) for name, tensor in own)
     else:
         assert isinstance(matrix, Packed)
-        parts = [FORMATS[scheme.source].read(tensors, stem, scheme) for stem in stems]
-        for stem, outputs, part in zip(stems, matrix.parts, parts, strict=True):
-            if part.codes.shape != (outputs, matrix.inputs):
+        read = partial(rounding.read, device=device) if scheme.source == "rounding" else FORMATS[scheme.source].read
+        parts: list[Codes] = [read(tensors, stem, scheme) for stem in stems]
+        for stem, outputs, codes in zip(stems, matrix.parts, parts, strict=True):
+            if codes.codes.shape != (outputs, matrix.inputs):
                 raise StillframeError(f"The checkpoint's {stem} does not match config.json. Take both from one save.")
-            if not part.scales.isfinite().all():
+            if not codes.scales.isfinite().all():
                 raise StillframeError(f"The checkpoint's weights for {stem} are not finite. Download it again.")
         yield from matrix.encode(Codes.join(parts)).items()

@@ -23,8 +23,8 @@ def scheme_for(bits: int, inputs: int) -> Scheme:
     raise StillframeError(f"quantize needs widths that are multiples of 32, and this model has {inputs}. Leave it out.")
 
 
-def read(tensors: Tensors, stem: str, scheme: Scheme) -> Codes:
-    weight, device = tensors.read(f"{stem}.weight"), "cuda" if torch.cuda.is_available() else "cpu"
+def read(tensors: Tensors, stem: str, scheme: Scheme, device: str) -> Codes:
+    weight = tensors.read(f"{stem}.weight")
     if weight.dim() != 2:
         raise StillframeError(f"The checkpoint's {stem} is not a matrix. Download it again.")
     rows = max(1, _CHUNK * (1 if device == "cpu" else 16) // weight.shape[1])

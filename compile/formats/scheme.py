@@ -5,7 +5,7 @@ from msgspec import Struct
 
 class Scheme(Struct, frozen=True):
     source: str
-    """The format that reads it: a name in `compile.formats.packing.FORMATS`."""
+    """The format that reads it: a name in `compile.formats.packing.FORMATS`, or `rounding` for `quantize`."""
     bits: int
     group: int
     """The neighbouring inputs that share a scale."""

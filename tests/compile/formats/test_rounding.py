@@ -14,7 +14,8 @@ def rounded(weight, bits, folder):
     """The weight and its error after packing, in groups, and each group's step."""
     save_file({"m.weight": weight}, folder / "model.safetensors")
     scheme = rounding.scheme_for(bits, weight.shape[1])
-    codes, matrix = rounding.read(Tensors(folder), "m", scheme), Integers(weight.shape[1], [len(weight)], scheme)
+    codes = rounding.read(Tensors(folder), "m", scheme, "cpu")
+    matrix = Integers(weight.shape[1], [len(weight)], scheme)
     matrix.load_state_dict(matrix.encode(codes))
     groups = weight.float().view(len(weight), -1, scheme.group)
     return groups, matrix.expand(slice(0, len(weight))).view_as(groups) - groups, codes.scales[..., None]
