@@ -1,1 +1,1 @@
-"""Builds a package from a checkpoint. It has no public Python API: run `python -m compile`."""
+"""Builds a package from a checkpoint. Run `python -m compile`: docs/python.md lists the few public names."""

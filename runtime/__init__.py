@@ -1,11 +1,12 @@
-"""Serves a compiled package. The names exported here are the whole public Python API."""
+"""Serves a compiled package. The names exported here are public."""
 
 from runtime.answers.results import Answer, Delta, Reply, Token, Usage
-from runtime.engine import Engine
+from runtime.engine import ChatOptions, Engine
 from runtime.errors import InputError, NumericError, PackageError, StillframeError
 
 __all__ = [
     "Answer",
+    "ChatOptions",
     "Delta",
     "Engine",
     "InputError",

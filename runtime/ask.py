@@ -72,6 +72,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error(f"{asked.question} names a file. Put a question after it.")
     if asked.choices and (asked.max_tokens is not None or asked.temperature is not None):
         parser.error("--max-tokens and --temperature shape a free reply. Leave them out, or --choices.")
+    if asked.no_list_choices and not asked.choices:
+        parser.error("--no-list-choices goes with --choices. Give those, or leave it out.")
     if asked.choices and asked.file and asked.file.suffix.lower() in _VIDEOS:
         parser.error("--choices takes a picture, not a video. Leave it out, or give one frame.")
     return asked

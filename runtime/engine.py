@@ -47,6 +47,8 @@ class Engine:
     """A loaded package. It may be called from several threads, which overlaps their image decoding with the GPU."""
 
     def __init__(self, responder: Responder) -> None:
+        if not isinstance(responder, Responder):
+            raise TypeError("Open a package with Engine.load(folder).")
         self._responder = responder
 
     @classmethod

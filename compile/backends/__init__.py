@@ -9,7 +9,17 @@ from runtime.backends import BUILT_IN
 from runtime.errors import StillframeError
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
     from compile.tracing.blocks import Block
+
+
+class Exportable(Protocol):
+    """What a backend from outside may use of a block."""
+
+    name: str
+
+    def export(self, device: str) -> "ExportedProgram": ...
 
 
 class Backend(Protocol):

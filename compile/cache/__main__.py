@@ -4,6 +4,7 @@ import compile.prerequisites  # noqa: F401
 
 # isort: split
 import argparse
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -26,10 +27,11 @@ _DAY = 24 * 3600
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stillframe-cache", description=__doc__, allow_abbrev=False)
     actions = parser.add_subparsers(dest="action")
-    actions.add_parser("list", help="show every entry (the default)")
-    prune = actions.add_parser("prune", help="remove entries that have not been used lately")
+    action = functools.partial(actions.add_parser, allow_abbrev=False)
+    action("list", help="show every entry (the default)")
+    prune = action("prune", help="remove entries that have not been used lately")
     prune.add_argument("--days", type=float, default=30, help="how lately; 0 removes all (default: %(default)s)")
-    build = actions.add_parser("build", help="build a package unless it is there, and print its folder")
+    build = action("build", help="build a package unless it is there, and print its folder")
     build.add_argument("overrides", nargs="*", metavar="key=value", help="as for python -m compile")
     options = parser.parse_args(arguments)
     if options.action == "build":

@@ -97,6 +97,12 @@ def test_what_does_not_go_with_choices_is_refused(run, capsys, arguments):
     assert "--choices" in capsys.readouterr().err.splitlines()[-1]
 
 
+def test_what_needs_choices_is_refused_without_them(run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(QUESTION, "--no-list-choices")
+    assert "goes with --choices" in capsys.readouterr().err
+
+
 def test_a_chat_package_prints_the_answer_alone_and_says_when_it_was_cut(chat_package, chat_engine, frame, capsys):
     parts = [{"type": "image", "image": frame}, {"type": "text", "text": QUESTION}]
     reply = chat_engine.chat([{"role": "user", "content": parts}], max_tokens=9, temperature=0)

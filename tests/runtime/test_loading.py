@@ -28,3 +28,8 @@ def test_an_engine_that_is_dropped_frees_its_device(qwen_package):
     before = set(threading.enumerate())
     assert Engine.load(qwen_package).choose(None, "Is it?", ["a", "b"]).choice in ("a", "b")
     assert set(threading.enumerate()) <= before
+
+
+def test_the_constructor_points_to_load(qwen_package):
+    with pytest.raises(TypeError, match=r"Engine\.load"):
+        Engine(qwen_package)

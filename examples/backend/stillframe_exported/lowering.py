@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from compile.tracing.blocks import Block
+from compile.backends import Exportable
 
 SUFFIX = ".pt2"
 GENERATES = UNPACKS = False
@@ -14,7 +14,7 @@ def obstacle(device: str) -> str | None:
     return None if device == "cpu" else "it runs on a CPU alone"
 
 
-def lower(block: Block, device: str, path: Path) -> str:
+def lower(block: Exportable, device: str, path: Path) -> str:
     program = block.export(device)
     program.example_inputs = None  # They are as large as the weights.
     torch.export.save(program, path)
