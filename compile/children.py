@@ -1,4 +1,4 @@
-"""Runs a build's steps in child processes, so that each one's memory is given back before the next begins."""
+"""Runs a build's steps in child processes, whose memory is given back when they end."""
 
 import errno
 import multiprocessing

@@ -9,6 +9,7 @@ from compile import backends
 from compile.hardware import enter
 from compile.models.operators import Operators
 from compile.plan import Plan
+from compile.publish import KERNELS
 from compile.survey import trace
 from compile.timing import seconds_per_call
 from compile.tracing.blocks import Block, empty, spec_of
@@ -22,7 +23,7 @@ _traced: dict[Path, dict[str, Block]] = {}
 def lower(plan: Plan, backend: str, name: str) -> tuple[str, str]:
     """The kernel's file within the package, and the backend's remark on it."""
     module = backends.find(backend)
-    file = f"kernels/{name}.{backend}{module.SUFFIX}"
+    file = f"{KERNELS}/{name}.{backend}{module.SUFFIX}"
     (plan.package / file).parent.mkdir(exist_ok=True)
     return file, module.lower(_block(plan, name), enter(plan.site_of(name)), plan.package / file)
 

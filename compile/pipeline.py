@@ -40,7 +40,7 @@ def build(settings: Settings, progress: Progress, reuse: bool = False) -> Built:
     check_output(output)
     found = list_frames(settings.frames) if settings.frames else []
     frames = spread(found, settings.max_frames)
-    source = None if settings.random and settings.model.geometry else fetch_description(settings.model.source)
+    source = fetch_description(settings.model.source) if settings.needs_checkpoint else None
     children = Children(output.with_name(f"{output.name}.build.log"))
     with workspace(output) as work, _fresh(children.log):
         with children.pool() as pool:

@@ -67,6 +67,11 @@ class Settings(Section, frozen=True):
         return self.model.weights == "random"
 
     @property
+    def needs_checkpoint(self) -> bool:
+        """Random weights take their geometry from the preset, if it has one."""
+        return not (self.random and self.model.geometry)
+
+    @property
     def backends(self) -> dict[str, str]:
         """What each stage asks for."""
         return {"vision": self.vision.backend or self.backend, "language": self.language.backend or self.backend}

@@ -73,7 +73,7 @@ class Responder:
     @property
     def slots(self) -> int:
         """How many requests can run at once."""
-        return max((program.size for program in self.manifest.programs if program.kind == "decode"), default=1)
+        return self.manifest.limits.batch or 1
 
     @property
     def cramped(self) -> bool:

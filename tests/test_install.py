@@ -61,7 +61,7 @@ def likeliest(client):
 
 def test_the_wheel_holds_its_types_licence_presets_and_page(site):
     wanted = ["*/py.typed", "conf/model/smolvlm-256m.yaml", "runtime/http/static/index.html", "stillframe-*/*/LICENSE"]
-    assert [len(list(site.glob(pattern))) for pattern in wanted] == [3, 1, 1, 1]
+    assert [len(list(site.glob(pattern))) for pattern in wanted] == [2, 1, 1, 1]
 
 
 def test_it_compiles_at_start_through_an_outside_backend_and_its_package_then_stands_alone(

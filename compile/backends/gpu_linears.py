@@ -18,7 +18,7 @@ from compile.models.matrix import Dense, Matrix
 from compile.models.operators import Norm, Operators
 from compile.timing import seconds_per_call
 from compile.tracing.blocks import Block, empty
-from compile.tracing.buckets import SOME_ROWS
+from compile.tracing.buckets import FEW_ROWS, SOME_ROWS
 
 # Weights. Every layer's matrix is below it, and every head above, which is then expanded in slices.
 _MOST_EXPANDED = 128 << 20
@@ -44,7 +44,7 @@ class _FewRows(Operators):
     def project(
         self, x: Tensor, matrix: Matrix, norm: Norm | None = None, gated: bool = False, residual: Tensor | None = None
     ) -> Tensor:
-        if self.rows(x) > linear.MAX_ROWS or not isinstance(matrix, (Dense, Packed, Reordered)):
+        if self.rows(x) > FEW_ROWS or not isinstance(matrix, (Dense, Packed, Reordered)):
             return super().project(x, matrix, norm, gated, residual)
         if isinstance(matrix, Reordered):  # A norm's scale is the same in any order.
             norm = norm and Norm(norm.weight.index_select(0, matrix.order), norm.eps)

@@ -39,8 +39,7 @@ def _convert_attention(context: Any, target: Any, args: Any, kwargs: Any, name: 
 
 
 class TensorRTOperators(Operators):
-    def __init__(self, native_attention: bool = hasattr(trt.INetworkDefinition, "add_attention")) -> None:
-        self.native_attention = native_attention
+    native_attention = hasattr(trt.INetworkDefinition, "add_attention")
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         # A bias of lower rank is expanded to the output's shape, and a plan of fixed size writes all of that out.

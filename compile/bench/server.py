@@ -55,8 +55,12 @@ def post(client: httpx.Client, path: str, body: bytes) -> Iterator[httpx.Respons
         raise StillframeError(f"The server stopped answering: {error!r}") from None
 
 
+def data_url(frame: bytes) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(frame).decode()}"
+
+
 def image_part(frame: bytes) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{base64.b64encode(frame).decode()}"}}
+    return {"type": "image_url", "image_url": {"url": data_url(frame)}}
 
 
 @contextlib.contextmanager

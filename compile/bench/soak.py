@@ -1,6 +1,5 @@
 """Looks for memory that grows with use: many requests, as unlike each other as the package allows."""
 
-import base64
 import json
 import math
 import random
@@ -10,6 +9,7 @@ from compile.bench.load import repeat
 from compile.bench.meters import Meter
 from compile.bench.requests import count_text, draw_jpeg
 from compile.bench.results import Soak
+from compile.bench.server import data_url
 from compile.bench.trial import Trial
 from runtime.answers.choices import Question
 from runtime.inputs.prompts import Prompter
@@ -34,7 +34,7 @@ class Varied:
         for seed, size in enumerate([(width, height), *others]):
             frame = draw_jpeg(size, seed)
             room = max(0, prompter.text_tokens - count_text(prompter, frame, shortest) - _MARGIN)
-            self._frames.append((f"data:image/jpeg;base64,{base64.b64encode(frame).decode()}", room))
+            self._frames.append((data_url(frame), room))
         # It comes again and again, and so is cached, and is displaced when a new one comes twice.
         self._instruction = ""
 

@@ -28,7 +28,7 @@ def digest(*parts: object) -> str:
 def package_key(settings: Settings) -> str:
     config = {key: value for key, value in msgspec.to_builtins(settings).items() if key not in _INCIDENTAL}
     source = config["model"].pop("source")
-    content = None if settings.random and settings.model.geometry else _content(source)
+    content = _content(source) if settings.needs_checkpoint else None
     return digest(config, source_name(source), content, machine(settings))
 
 

@@ -30,7 +30,7 @@ _ANY_LENGTH = 2**20
 def plan_trial(options: Options, work: Path) -> tuple[list[Rung], Settings]:
     """The rungs, and the settings of a package in `work` that has an exact vision graph for each."""
     settings, camera, shapes = options.settings, options.camera, options.settings.shapes
-    source = None if settings.random and settings.model.geometry else fetch_description(settings.model.source)
+    source = fetch_description(settings.model.source) if settings.needs_checkpoint else None
     plan = survey(settings, source, work)
     model, names = build_model(plan.config, plan.processor, plan.dtype), describe(plan.checkpoint).names
     if not isinstance(model, VisionFamily) or shapes.context:

@@ -11,12 +11,11 @@ from compile.formats.noise import normal
 from compile.formats.packed import Codes, Packed, stored
 from compile.formats.scheme import Scheme
 from compile.models.operators import Operators
+from compile.tracing.buckets import FEW_ROWS
 from runtime.errors import StillframeError
 
 BLOCK, LARGEST = 128, 448.0
 ROUNDED = "float8_e4m3fn"
-# Up to this many rows, reading the weights sets the pace, so rounding the activations would gain nothing.
-EXACT_ROWS = 16
 
 
 def recognise(config: dict[str, Any]) -> Scheme:
@@ -90,7 +89,7 @@ class Float8(Packed):
 
     def rounds(self, rows: int) -> bool:
         """Whether a product of so many rows is to run on FP8 tensor cores."""
-        return self.scheme.activations == ROUNDED and rows > EXACT_ROWS
+        return self.scheme.activations == ROUNDED and rows > FEW_ROWS
 
     def multiply(self, x: Tensor, ops: Operators) -> Tensor:
         return super().multiply(rounded(x) if self.rounds(ops.rows(x)) else x, ops)

@@ -12,9 +12,9 @@ import numpy as np
 
 from runtime import memory
 from runtime.answers import rehearsal
-from runtime.answers.transcript import END_THINK, THINK, Thinking
+from runtime.answers.transcript import Thinking
 from runtime.errors import InputError, StillframeError
-from runtime.inputs.tokenizer import Tokenizer
+from runtime.inputs.tokenizer import END_THINK, THINK, Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

@@ -42,7 +42,7 @@ def read_options(given: Mapping[str, Any], defaults: Mapping[str, float]) -> Opt
     for name in given:
         if name not in NAMES:
             raise InputError(f"There is no option {name!r}. The options are {', '.join(sorted(NAMES))}.", str(name))
-    fields: dict[str, Any] = {n: int(value) if n in ("top_k", "max_tokens") else value for n, value in defaults.items()}
+    fields: dict[str, Any] = {n: int(value) if n == "top_k" else value for n, value in defaults.items()}
     fields |= {name: value for name, value in given.items() if value is not None}
 
     if "max_tokens" in fields:

@@ -6,9 +6,7 @@ from collections.abc import Collection, Sequence
 
 from runtime.answers.options import Options
 from runtime.answers.results import Delta, Reply, Token, Usage
-from runtime.inputs.tokenizer import Tokenizer
-
-THINK, END_THINK = "<think>", "</think>"
+from runtime.inputs.tokenizer import END_THINK, THINK, Tokenizer
 
 
 class Thinking(enum.Enum):

@@ -6,27 +6,12 @@ from typing import Any
 
 import msgspec
 
-from runtime.answers.options import Options
+from runtime.answers.options import NAMES, Options
 from runtime.errors import InputError
 from runtime.responder import Responder
 
-_HONOURED = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "logit_bias",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "max_tokens",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "response_format",
-    "mm_processor_kwargs",
-)
+# Each route reads the other two in its own way.
+_HONOURED = sorted(NAMES - {"top_logprobs", "chat_template_kwargs"})
 
 # Options of OpenAI, vLLM, llama.cpp and Ollama that would change the answer, each with the values at which it does not.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {

@@ -58,8 +58,6 @@ def read_media_options(kwargs: Mapping[str, Any], layout: Layout, kinds: Collect
 
 
 def _flatten(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(kwargs, Mapping):
-        raise InputError(f'{PARAM} must map names to values, such as {{"fps": 1}}.', PARAM)
     given = dict(kwargs)
     if given.get("do_sample_frames") is True:  # Qwen's own examples send it, and frames are always sampled.
         del given["do_sample_frames"]

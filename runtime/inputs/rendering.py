@@ -9,17 +9,16 @@ from runtime.inputs.layouts.text import TextLayout
 from runtime.inputs.limits import TokenLimit
 from runtime.inputs.messages import Media, Message, Part, check_text
 from runtime.inputs.template import Template
-from runtime.inputs.tokenizer import Tokenizer
+from runtime.inputs.tokenizer import END_THINK, THINK, Tokenizer
 from runtime.package.manifest import Model
 
 _PARAM = "chat_template_kwargs"
-_THINK, _THOUGHT = "<think>", "</think>"
 _MAX_DEPTH = 32
 
 
 class Renderer:
     def __init__(self, source: str, model: Model, tokenizer: Tokenizer, limit: TokenLimit) -> None:
-        self.thinks = _THINK in source and tokenizer.controls.keys() >= {_THINK, _THOUGHT}
+        self.thinks = THINK in source and tokenizer.controls.keys() >= {THINK, END_THINK}
         self._template = Template(source, model.template_tokens)
         self._text_alone = isinstance(model.layout, TextLayout)
         self._shield = tokenizer.shield
@@ -57,10 +56,10 @@ class Renderer:
     def _part_thoughts(self, message: Message) -> Message:
         """The template would take the thinking out of an earlier reply itself, but cannot see shielded tags."""
         text = ("\n" if self._text_alone else "").join(part for part in message.parts if isinstance(part, str))
-        if _THOUGHT not in text:
+        if END_THINK not in text:
             return message
-        thought, *_, said = text.split(_THOUGHT)
-        return dataclasses.replace(message, parts=(said.lstrip("\n"),), reasoning=thought.split(_THINK)[-1].strip("\n"))
+        thought, *_, said = text.split(END_THINK)
+        return dataclasses.replace(message, parts=(said.lstrip("\n"),), reasoning=thought.split(THINK)[-1].strip("\n"))
 
     def _part(self, part: Part) -> dict[str, str]:
         if isinstance(part, str):
@@ -68,8 +67,6 @@ class Renderer:
         return {"type": part.kind if isinstance(part, Media) else "image"}
 
     def _variables(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
-            raise InputError(f'{_PARAM} must map names to values, such as {{"enable_thinking": false}}.', _PARAM)
         if taken := sorted(kwargs.keys() & self._template.own_names):
             raise InputError(f"{_PARAM} may not set {taken[0]}. Leave it out.", f"{_PARAM}.{taken[0]}")
         return {check_text(name, _PARAM): self._value(value, f"{_PARAM}.{name}") for name, value in kwargs.items()}

@@ -10,6 +10,8 @@ import tokenizers
 _SHIELD = "\udfff"
 _SHORT_TEXT = 2000
 
+THINK, END_THINK = "<think>", "</think>"
+
 
 class Tokenizer:
     def __init__(self, definition: bytes) -> None:

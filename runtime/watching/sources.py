@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from runtime.errors import InputError
+from runtime.errors import InputError, install_extra
 from runtime.inputs.listing import SUFFIXES
 from runtime.inputs.pictures import open_file
 from runtime.watching.folder import open_folder
@@ -113,5 +113,5 @@ def _read_pipe(file: IO[bytes], name: str, live: bool, stop: threading.Event) ->
 def _need_pyav() -> None:
     if not importlib.util.find_spec("av"):
         raise InputError(
-            "This source needs PyAV, which is missing. Install the video extra, or pipe in JPEG or PNG frames."
+            f"This source needs PyAV, which is missing. Piped JPEG or PNG frames do not. {install_extra('video')}"
         )

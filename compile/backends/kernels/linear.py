@@ -15,8 +15,8 @@ from torch.library import triton_op, wrap_triton
 
 from compile.backends.kernels.fragments import products
 from compile.backends.kernels.stored import FP8, INT4, KINDS, PLAIN, decode, read_scale
+from compile.tracing.buckets import FEW_ROWS
 
-MAX_ROWS = 16
 # The most inputs for a warp of `eight_rows`, and of `one_row`. Their loops unroll, and longer ones compile slowly.
 _UNROLLED, _UNROLLED_ALONE = 768, 2560
 
@@ -264,7 +264,7 @@ def tilings(rows: int, inputs: int, kind: str, group: int, dtype: torch.dtype) -
         quick = [shape for shape in shapes[:-1] if inputs <= shape[1] * _UNROLLED_ALONE] + shapes[-1:]
         return direct[-2:] + [[1, outputs, 32 * span * warps, 1, warps, 1] for outputs, warps in quick]
     most = 128 if kind == "plain" else min(64, group // (2 if kind == "int4" else 1))
-    safe = [MAX_ROWS, 16, min(most, 32 if dtype == torch.float32 else 64), 4, 4, 3]
+    safe = [FEW_ROWS, 16, min(most, 32 if dtype == torch.float32 else 64), 4, 4, 3]
     if dtype == torch.float32:
         return [safe]
     tiles = [(16, 64, 3), (16, 64, 5), (8, 128, 3), (32, 64, 3)]

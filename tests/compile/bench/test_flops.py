@@ -1,18 +1,17 @@
-from importlib.resources import files
-
 import pytest
 import yaml
 from transformers import AutoConfig
 
 from compile.bench.flops import count_flops, weight_shapes
 from compile.models.families import build_model, family_of
+from compile.overrides import CONF
 from compile.settings import Shapes
 from runtime.package.folder import Package
 from tests.support import tiny
 
 
 def preset(name):
-    return yaml.safe_load((files("conf") / "model" / f"{name}.yaml").read_text())["geometry"]
+    return yaml.safe_load((CONF / "model" / f"{name}.yaml").read_text())["geometry"]
 
 
 def flops(geometry, size, max_pixels=None):

@@ -1,7 +1,6 @@
 """What is settled from a checkpoint's config, before its weights are fetched."""
 
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +8,9 @@ import torch
 import yaml
 from msgspec.structs import replace
 
-import conf
 from compile import backends
 from compile.checkpoints.tensors import Tensors
-from compile.overrides import read_settings
+from compile.overrides import CONF, read_settings
 from compile.pack import pack
 from compile.survey import survey
 from runtime.errors import StillframeError
@@ -62,7 +60,7 @@ def test_gguf_beside_a_config_is_refused_by_name(original, tmp_path):
 
 def test_nothing_is_packed_unasked(original, plan):
     assert not plan(original).packing
-    for path in Path(conf.__file__).parent.rglob("*.yaml"):
+    for path in CONF.rglob("*.yaml"):
         assert yaml.safe_load(path.read_text()).get("quantize", "none") == "none"
 
 

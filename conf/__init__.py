@@ -1,1 +1,0 @@
-"""Hydra's config files. This file lets it find them as `pkg://conf`."""
