@@ -20,7 +20,9 @@ def cached_package(arguments: Sequence[str], progress: Progress) -> Path:
     entry = Entry("packages", package_key(read_settings(arguments)))
     with entry.held(lambda: progress.note("Waiting for another process, which is building this package")) as folder:
         try:
-            Package.open(folder)
+            package = Package.open(folder)
+            for name in package.manifest.files:
+                package.path(name)  # It tests the checksum.
         except PackageError:
             shutil.rmtree(folder, ignore_errors=True)
             progress.note(report(build(read_settings([*arguments, f"output={folder}"]), progress, reuse=True)))

@@ -1,5 +1,6 @@
 """Finds a checkpoint: a folder, or a download from the hub. Only data is fetched, never code or pickles."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ _DESCRIPTION = ["*.json", "*.jinja", "merges.txt"]
 _WEIGHTS = ["*.safetensors"]
 PATTERNS = (*_DESCRIPTION, *_WEIGHTS)
 """Of every file that a build may read."""
+_HUB_SECONDS = 10
 
 
 def fetch_description(source: str) -> Path:
@@ -45,15 +47,32 @@ def still_to_fetch(folder: Path, size: int) -> int:
     return max(0, size - sum(path.stat().st_size for path in folder.glob("*.safetensors") if path.exists()))
 
 
+@functools.cache
+def _hub_is_silent(source: str) -> bool:
+    """A download's own first request has no time limit. After any other failure, it uses what is on disk."""
+    from huggingface_hub import model_info
+
+    try:
+        model_info(source, timeout=_HUB_SECONDS)
+    except Exception as error:
+        return "Timeout" in type(error).__name__  # In either HTTP library.
+    return False
+
+
 def _download(source: str, patterns: list[str], quiet: bool) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     (disable_progress_bars if quiet else enable_progress_bars)()
+    silent = _hub_is_silent(source)
     try:
-        return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"], local_files_only=silent)
+        )
     except Exception as error:  # The hub's client raises its own errors, and those of two HTTP libraries.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if silent:
+            cause = f"the hub did not answer in {_HUB_SECONDS} s."
         raise StillframeError(
             f"{source} is not a folder, and cannot be downloaded: {cause}\n"
             "Check the name and the network, or set model.source to a copy on disk. "

@@ -52,6 +52,9 @@ def test_two_starts_at_once_build_once_and_a_damaged_package_is_built_again(chec
     builds.side_effect = None
     (folder / "tokenizer.json").unlink()
     assert get(checkpoint) == get(checkpoint) == folder and builds.call_count == 2
+    whole = (weights := folder / "weights/000.safetensors").read_bytes()
+    weights.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    assert get(checkpoint) == folder and weights.read_bytes() == whole
     Engine.load(folder).close()
 
 

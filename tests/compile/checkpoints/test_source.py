@@ -1,4 +1,8 @@
+import os
 import shutil
+import socket
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -7,11 +11,34 @@ import pytest
 from compile.checkpoints.source import fetch_description, fetch_weights
 from runtime.errors import StillframeError
 
+SILENT_HUB = """
+from compile.checkpoints import source
+source._HUB_SECONDS = 0.2
+print(source.fetch_description("org/known"))
+source.fetch_description("org/new")
+"""
+
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path):
-    with mock.patch("huggingface_hub.snapshot_download", return_value=str(tmp_path)) as download:
+    with (
+        mock.patch("huggingface_hub.model_info"),
+        mock.patch("huggingface_hub.snapshot_download", return_value=str(tmp_path)) as download,
+    ):
         yield download
+
+
+def test_a_hub_that_never_answers_leaves_the_copy_on_disk_or_an_error(tmp_path):
+    known, commit = tmp_path / "models--org--known", "a" * 40
+    (known / "snapshots" / commit).mkdir(parents=True)
+    (known / "refs").mkdir()
+    (known / "refs/main").write_text(commit)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
+        environment = os.environ | own | {"HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
+        command = [sys.executable, "-c", SILENT_HUB]
+        ran = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60, check=False)
+    assert ran.stdout.strip().endswith(commit) and "the hub did not answer" in ran.stderr
 
 
 def test_a_folder_is_used_where_it_lies(tmp_path, hub):
