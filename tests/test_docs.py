@@ -1,12 +1,15 @@
-"""The manual's examples run, its builds have valid keys, and its links lead somewhere."""
+"""The manual's examples run, its commands are valid, and its links lead somewhere."""
 
 import contextlib
+import importlib
 import re
 import shlex
+from argparse import ArgumentParser
 from pathlib import Path
 
 import pytest
 
+from compile.fit.options import read_options
 from compile.overrides import read_settings
 from tests.support.clips import clip, moving
 from tests.support.reference import frame
@@ -21,19 +24,34 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_examples_run_and_print(page, qwen_package, chat_package, chat_engine, tmp_path, capsys):
-    (tmp_path / "artifacts").mkdir()
+def commands(page):
+    """Each `python -m` of the page's shell examples, as its module and its arguments."""
+    lines = re.findall(r"python -m ((?:compile|runtime)[^#&\n]*)", "".join(blocks(page, "sh")).replace("\\\n", ""))
+    return [(words[0], words[1:]) for words in map(shlex.split, lines)]
+
+
+def main_of(module):
+    return importlib.import_module(f"{module}.__main__" if (ROOT / module.replace(".", "/")).is_dir() else module).main
+
+
+@pytest.fixture
+def _users_folder(qwen_package, chat_package, tmp_path, monkeypatch):
+    for folder in ("artifacts", "door", "frames"):
+        (tmp_path / folder).mkdir()
     (tmp_path / "artifacts/door").symlink_to(qwen_package)
     (tmp_path / "artifacts/chat").symlink_to(chat_package)
-    for name, data in {
-        "frame.jpg": frame(512, 320),
-        "courier.jpg": frame(256, 256),
-        "porch.mp4": clip(moving(4)),
-    }.items():
-        (tmp_path / name).write_bytes(data)
+    for name in ("frame.jpg", "door/1.jpg", "frames/1.jpg"):
+        (tmp_path / name).write_bytes(frame(512, 320))
+    (tmp_path / "courier.jpg").write_bytes(frame(256, 256))
+    for name in ("porch.mp4", "clip.mp4"):
+        (tmp_path / name).write_bytes(clip(moving(4)))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("_users_folder")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_examples_run_and_print(page, chat_engine, capsys):
     with contextlib.ExitStack() as stack:
-        stack.enter_context(pytest.MonkeyPatch.context()).chdir(tmp_path)
         code = "\n".join(blocks(page, "python"))
         if "8000" in code:
             code = code.replace("http://127.0.0.1:8000", stack.enter_context(serving(chat_engine._responder)))
@@ -41,11 +59,44 @@ def test_python_examples_run_and_print(page, qwen_package, chat_package, chat_en
     assert capsys.readouterr().out.strip()
 
 
-@each_page
-def test_builds_have_valid_keys(page):
-    for line in re.findall(r"python -m compile (\S+=[^#&\n]*)", "".join(blocks(page, "sh"))):
-        given = [word for word in shlex.split(line) if not word.endswith("=exported")]
-        assert read_settings(given).command.startswith("python -m compile")
+COMMANDS = {shlex.join([module, *words]): (module, words) for page in PAGES for module, words in commands(page)}
+# The rest need a camera, a download or minutes, or do not end.
+QUICK = [line for line in COMMANDS if re.match(r"runtime.ask|compile.inspect|runtime.watch .*\.mp4", line)]
+
+
+@pytest.mark.usefixtures("_users_folder")
+@pytest.mark.parametrize("line", QUICK)
+def test_quick_commands_run_and_print(line, capfd):
+    module, words = COMMANDS[line]
+    main_of(module)(words)
+    assert capfd.readouterr().out.strip()
+
+
+class ParsedError(Exception):
+    pass
+
+
+@pytest.mark.usefixtures("_users_folder")
+@pytest.mark.parametrize("line", [line for line in COMMANDS if line not in QUICK])
+def test_the_other_commands_have_valid_keys_and_flags(line, monkeypatch):
+    def stopping(parse):
+        def stop(*arguments):
+            parse(*arguments)
+            raise ParsedError
+
+        return stop
+
+    module, words = COMMANDS[line]
+    if module == "compile.fit":
+        assert read_options(words).qps > 0
+        return
+    keys = [word for word in words if "=" in word and not word.endswith("=exported")]
+    assert read_settings(keys).command.startswith("python -m compile")
+    if module != "compile":
+        for name in ("parse_args", "parse_intermixed_args"):
+            monkeypatch.setattr(ArgumentParser, name, stopping(getattr(ArgumentParser, name)))
+        with pytest.raises(ParsedError):
+            main_of(module)(words)
 
 
 @each_page
