@@ -23,7 +23,8 @@ def main(arguments: Sequence[str]) -> None:
         return
     built = build(read_settings(arguments), Progress(), reuse=True)
     note_last_built(built.folder)
-    print(f"{report(built)}\n\nServe it:\n  python -m runtime.serve {shlex.quote(str(short(built.folder)))}")
+    serve = "stillframe-serve" if Path("runtime.py").exists() else "python -m runtime.serve"
+    print(f"{report(built)}\n\nServe it:\n  {serve} {shlex.quote(str(short(built.folder)))}")
 
 
 def usage() -> str:

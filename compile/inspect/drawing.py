@@ -99,6 +99,6 @@ def draw_profile(title: str, rows: Sequence[Mapping[str, Any]], flops: float, ba
             point = 1e3 * row["gflop"] / row["mb"], 1e3 * row["gflop"] / row["ms"]
             roof.plot(*point, "o", color=colour, label=row["kernel"])
     roof.set(xlabel="operations for each byte", ylabel="GFLOP/s")
-    roof.legend(loc="lower right")
+    roof.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, frameon=False)
     roof.grid(alpha=0.3)
     return drawn
