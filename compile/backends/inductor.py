@@ -60,9 +60,10 @@ class CpuOperators(Operators):
         return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).to(x.dtype)
 
     def _own(self, x: Tensor, matrix: Matrix) -> Tensor | None:
-        """Our C++ is tuned for AVX2. Many rows go to a library where the CPU has other or 16-bit instructions."""
-        few = self.rows(x) <= (FEW_ROWS if isinstance(matrix, Packed) or _emulated(x) else 1)
-        tuned = torch.backends.cpu.get_cpu_capability() == "AVX2" and choose_dtype("auto", "cpu") == "float32"
+        """Many rows go to a library off x86, where the CPU has BF16, and for plain FP32 on AVX-512."""
+        widened = isinstance(matrix, Packed) or _emulated(x)
+        few, kinds = self.rows(x) <= (FEW_ROWS if widened else 1), ("AVX2", "AVX512") if widened else ("AVX2",)
+        tuned = torch.backends.cpu.get_cpu_capability() in kinds and choose_dtype("auto", "cpu") == "float32"
         return cpu_rows.multiply_rows(x.float(), matrix) if few or tuned else None
 
 

@@ -1,23 +1,27 @@
 // Many rows times a stored matrix, at the processor's pace.
 // A tile of the weights is expanded where it stays in the nearest cache, and meets every row there. Lanes take rows.
 
-constexpr int64_t TILE_OUTPUTS = 32, TILE_INPUTS = 128, PANEL = 2 * LANES;
+#ifdef __AVX512F__
+typedef float Widest __attribute__((vector_size(64), aligned(4)));
+#else
+typedef Floats Widest;
+#endif
+constexpr int64_t TILE_OUTPUTS = 32, TILE_INPUTS = 128, PANEL = 2 * sizeof(Widest) / sizeof(float);
 
 // As [outputs, TILE_INPUTS], or for INT4 as [inputs, TILE_OUTPUTS].
 template <Kind KIND>
 ALWAYS void expand(const Matrix& m, int64_t output, int64_t input, int64_t width, float* __restrict tile) {
   const int64_t groups = m.inputs / m.group;
   if (KIND == INT4) {
-    const uint8_t* codes = (const uint8_t*)m.weights + output * m.inputs / 2 + input * 16;
+    constexpr int64_t HALF = INT4_BLOCK / 2;
+    const uint8_t* codes = (const uint8_t*)m.weights + (output / INT4_BLOCK * m.inputs + input) * HALF;
     for (int64_t first = 0; first < width; first += 32) {
       const Words* pairs = (const Words*)(m.scales + (input + first) / m.group * m.outputs + output);
-      for (int half = 0; half < 2; half++) {
-        const Floats scale = (Floats)(pairs[half] << 16), offset = (Floats)(pairs[half] & -65536) - 8 * scale;
-        const Floats later = (Floats)(pairs[half + 2] << 16), shift = (Floats)(pairs[half + 2] & -65536) - 8 * later;
+      for (int n = 0; n < 4; n++) {
+        const Floats scale = (Floats)(pairs[n] << 16), offset = (Floats)(pairs[n] & -65536) - 8 * scale;
+        const int place = (output + n * LANES) % INT4_BLOCK, shift = place / HALF * 4;
         for (int64_t k = first; k < first + 32; k++) {
-          const Words both = widen(codes + 16 * k + 8 * half);
-          ((Floats*)tile)[4 * k + half] = floats(both & 15) * scale + offset;
-          ((Floats*)tile)[4 * k + half + 2] = floats(both >> 4) * later + shift;
+          ((Floats*)tile)[4 * k + n] = floats(widen(codes + HALF * k + place % HALF) >> shift & 15) * scale + offset;
         }
       }
     }
@@ -45,36 +49,42 @@ ALWAYS void expand(const Matrix& m, int64_t output, int64_t input, int64_t width
   }
 }
 
-// Adds COUNT outputs of a tile, for one panel of rows, to their sums. With six, the sums fill AVX2's registers.
-template <int COUNT, bool ACROSS>
-ALWAYS void accumulate(const float* tile, int first, const Floats* x, int64_t width, Floats* sums) {
-  Floats low[COUNT], high[COUNT];
-#pragma GCC unroll 6
-  for (int n = 0; n < COUNT; n++) low[n] = sums[2 * (first + n)], high[n] = sums[2 * (first + n) + 1];
+// Adds COUNT outputs of a tile, for one or both PARTS of a panel of rows, to their sums.
+template <int COUNT, int PARTS, bool ACROSS>
+ALWAYS void accumulate(const float* tile, int first, const Widest* x, int64_t width, Widest* sums) {
+  Widest held[COUNT * PARTS];
+#pragma GCC unroll 16
+  for (int n = 0; n < COUNT * PARTS; n++) held[n] = sums[2 * (first + n / PARTS) + n % PARTS];
 #pragma GCC unroll 2
   for (int64_t k = 0; k < width; k++) {
-#pragma GCC unroll 6
-    for (int n = 0; n < COUNT; n++) {
-      const float weight = tile[ACROSS ? k * TILE_OUTPUTS + first + n : (first + n) * TILE_INPUTS + k];
-      low[n] += weight * x[2 * k], high[n] += weight * x[2 * k + 1];
+#pragma GCC unroll 16
+    for (int n = 0; n < COUNT * PARTS; n++) {
+      const int output = first + n / PARTS;
+      held[n] += tile[ACROSS ? k * TILE_OUTPUTS + output : output * TILE_INPUTS + k] * x[2 * k + n % PARTS];
     }
   }
-#pragma GCC unroll 6
-  for (int n = 0; n < COUNT; n++) sums[2 * (first + n)] = low[n], sums[2 * (first + n) + 1] = high[n];
+#pragma GCC unroll 16
+  for (int n = 0; n < COUNT * PARTS; n++) sums[2 * (first + n / PARTS) + n % PARTS] = held[n];
 }
 
 // x is [panels, inputs, PANEL], and `sums` [panels, TILE_OUTPUTS, PANEL].
 template <Kind KIND>
-static void multiply_tiles(const Matrix& m, int64_t output, const float* x, int64_t panels, float* sums) {
+static void multiply_tiles(const Matrix& m, int64_t output, const float* x, int64_t count, float* sums) {
   alignas(64) float tile[TILE_OUTPUTS * TILE_INPUTS];
   for (int64_t input = 0; input < m.inputs; input += TILE_INPUTS) {
     const int64_t width = std::min(TILE_INPUTS, m.inputs - input);
     expand<KIND>(m, output, input, width, tile);
-    for (int64_t panel = 0; panel < panels; panel++) {
-      const Floats* in = (const Floats*)(x + (panel * m.inputs + input) * PANEL);
-      Floats* own = (Floats*)(sums + panel * TILE_OUTPUTS * PANEL);
-      for (int first = 0; first < 12; first += 6) accumulate<6, KIND == INT4>(tile, first, in, width, own);
-      for (int first = 12; first < 32; first += 5) accumulate<5, KIND == INT4>(tile, first, in, width, own);
+    for (int64_t panel = 0; panel * PANEL < count; panel++) {
+      const Widest* in = (const Widest*)(x + (panel * m.inputs + input) * PANEL);
+      Widest* own = (Widest*)(sums + panel * TILE_OUTPUTS * PANEL);
+      if (count - panel * PANEL <= PANEL / 2) {
+        for (int first = 0; first < 32; first += 8) accumulate<8, 1, KIND == INT4>(tile, first, in, width, own);
+      } else if (sizeof(Widest) > sizeof(Floats)) {
+        for (int first = 0; first < 32; first += 8) accumulate<8, 2, KIND == INT4>(tile, first, in, width, own);
+      } else {  // Six outputs fill AVX2's registers.
+        for (int first = 0; first < 12; first += 6) accumulate<6, 2, KIND == INT4>(tile, first, in, width, own);
+        for (int first = 12; first < 32; first += 5) accumulate<5, 2, KIND == INT4>(tile, first, in, width, own);
+      }
     }
   }
 }
@@ -106,7 +116,7 @@ static void multiply_many(const Matrix& matrix, const float* x, float* y, int64_
 #pragma omp for schedule(dynamic)
     for (int64_t output = 0; output < outputs; output += TILE_OUTPUTS) {
       std::fill(sums.begin(), sums.end(), 0.0f);
-      tiles(matrix, output, turned, panels, sums.data());
+      tiles(matrix, output, turned, count, sums.data());
       for (int64_t row = 0; row < count; row++) {
         const float* own = &sums[row / PANEL * TILE_OUTPUTS * PANEL + row % PANEL];
         for (int64_t n = 0; n < TILE_OUTPUTS; n++) y[row * outputs + output + n] = own[n * PANEL];

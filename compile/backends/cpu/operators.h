@@ -25,8 +25,7 @@ namespace rows {
 constexpr int64_t MOST = 256;
 
 static void multiply(const Matrix& matrix, const float* x, float* y, int64_t count) {
-  const bool few = matrix.kind == INT4 ? count <= 12 || INT4_BLOCK != TILE_OUTPUTS : count <= 4;
-  if (few) return multiply_few(matrix, x, y, count);
+  if (count <= (matrix.kind == INT4 ? 12 : 4)) return multiply_few(matrix, x, y, count);
   for (int64_t first = 0; first < count; first += MOST) {
     multiply_many(matrix, x + first * matrix.inputs, y + first * matrix.outputs, std::min(MOST, count - first));
   }

@@ -79,7 +79,7 @@ def test_every_format_gives_the_product_of_its_weights_and_tokens_attend_to_thei
     try:
         run = load(tmp_path / "products.pt2", "cpu")
         rest = [q, entry, cache, sequences, *(weights[name].data for name in traced.weights)]
-        results = [(rows, run([rows, *rest])) for rows in (x[:3], x[:11], x[:37], x)]
+        results = [(rows, run([rows, *rest])) for rows in (x[:3], x[:7], x[:11], x[:37], x)]
         *spoilt, _ = run([torch.stack([x[0], x[1].index_fill(0, torch.tensor(5), torch.inf), 0 * x[2]]), *rest])
     finally:
         torch.set_num_threads(threads)
