@@ -5,7 +5,11 @@ import importlib.util
 import math
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -85,6 +89,24 @@ def obstacle(device: str) -> str | None:
     return None
 
 
+@contextmanager
+def _arrays_always_declared() -> Iterator[None]:
+    """torch 2.11 remembers where it declared a C array by the `id` of a short-lived object.
+
+    When another takes that address, the C++ does not compile. So all of them are kept alive.
+    """
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    declare, kept = CppWrapperCpu.codegen_int_array_var, []
+
+    def keeping(*arguments: Any, **keywords: Any) -> str:
+        kept.append((arguments, keywords))
+        return declare(*arguments, **keywords)
+
+    with mock.patch.object(CppWrapperCpu, "codegen_int_array_var", keeping):
+        yield
+
+
 def lower(block: Block, device: str, path: Path) -> str:
     from torch._inductor import aoti_compile_and_package
     from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -104,7 +126,7 @@ def lower(block: Block, device: str, path: Path) -> str:
     else:  # Without dynamic threads, kernels keep the number that the build had.
         settings |= {"cpp.dynamic_threads": True, **cpu_rows.inductor_settings()}
     # Two builds that compile the same block at once share its files in the cache, and one may package half of one.
-    with Path(cache_dir(), f"stillframe-{block.name}.lock").open("w") as lock:
+    with Path(cache_dir(), f"stillframe-{block.name}.lock").open("w") as lock, _arrays_always_declared():
         fcntl.flock(lock, fcntl.LOCK_EX)
         aoti_compile_and_package(block.export(device, ops), package_path=str(path), inductor_configs=settings)
     torch.compiler.reset()

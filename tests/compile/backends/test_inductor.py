@@ -1,5 +1,6 @@
 """Real AOTInductor kernels for the CPU, shared by these tests."""
 
+import itertools
 import json
 import re
 import shutil
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from compile import lowering
-from compile.backends.inductor import CpuOperators
+from compile.backends.inductor import CpuOperators, _arrays_always_declared
 from compile.inspect import Inspection
 from compile.overrides import read_settings
 from compile.pictures import draw_picture
@@ -71,3 +72,14 @@ def test_inspection_lists_the_products_and_the_fused_loops_of_a_block(package):
 def test_the_cpus_gelu_is_pytorchs_out_to_the_largest_values():
     x = torch.cat([torch.linspace(-12, 12, 1001), torch.tensor([-6e4, 6e4, -1e20, 1e20])])
     torch.testing.assert_close(CpuOperators().gelu(x, "tanh"), torch.nn.functional.gelu(x, approximate="tanh"))
+
+
+def test_each_piece_of_generated_code_declares_the_arrays_that_it_uses():
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    wrapper, pieces = object.__new__(CppWrapperCpu), [[] for _ in range(4)]
+    wrapper.int_array_id, wrapper.declared_int_array_vars = itertools.count(), set()
+    wrapper.codegen_int_array_var_cache = {}
+    with _arrays_always_declared():
+        names = [wrapper.codegen_int_array_var("{1, 2}", piece.append) for piece in pieces]
+    assert all(f" {name}[]" in "".join(piece) for name, piece in zip(names, pieces, strict=True))
