@@ -157,7 +157,7 @@ def test_without_pyav_pictures_work_and_video_names_the_extra(stored, piped, mon
     video = clips.clip(clips.moving(1))
     monkeypatch.setitem(sys.modules, "av", None)
     assert isinstance(next(piped(saved(scene())).frames).open(), Image.Image)
-    with pytest.raises(InputError, match="video extra"):
+    with pytest.raises(InputError, match=r"pip install .*video"):
         stored(video)
 
 
