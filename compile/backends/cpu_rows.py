@@ -35,8 +35,8 @@ _multiply_rows.register_fake(lambda x, weights, *_: x.new_empty(x.shape[0] * wei
 
 def inductor_settings() -> dict[str, object]:
     """Inductor writes `extern` and an operator's C declaration into the library. Ours brings its definition along."""
-    values = f"PAGE = {at.PAGE}, PAGES = {at.PAGES}, LENGTH = {at.LENGTH}, INT4_BLOCK = {read_layout()[0]}"
-    constants = f"namespace rows {{ constexpr int {values}; }}"
+    values = f"PAGE = {at.PAGE}, PAGES = {at.PAGES}, LENGTH = {at.LENGTH}"
+    constants = f"namespace rows {{ constexpr int {values}; }}\n#define INT4_BLOCK {read_layout()[0]}"
     folder = Path(__file__).with_name("cpu")
     main = (folder / "operators.h").read_text("utf-8")
     whole = re.sub(r'#include "(.*)"', lambda name: (folder / name[1]).read_text("utf-8"), main)

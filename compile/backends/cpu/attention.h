@@ -18,7 +18,11 @@ static void attend(const float* q, const Stored* entry, Stored* cache, const int
     std::vector<int64_t> starts(count);
     for (int64_t h = 0; h < count; h++) starts[h] = (first + h) / shared * width;
     for (int64_t n = 0; n < length; n++) {
-      const Stored* keys = place(n);
+      const Stored *keys = place(n), *later = place(std::min(n + 2, length - 1));
+      // The weights have pushed all of this out of the processor's caches, and its runs are too short to be foreseen.
+      for (int64_t at = first / shared * width; count && at < starts.back() + width; at += 64 / sizeof(Stored)) {
+        __builtin_prefetch(later + at), __builtin_prefetch(keys + size / 2 + at, 0, 2);
+      }
       for (int64_t h = 0; h < count; h++) {
         Floats sum{};
         for (int64_t d = 0; d < width; d += LANES) sum += eight(q + (first + h) * width + d) * eight(keys + starts[h] + d);

@@ -2,7 +2,7 @@
 // For BF16 and Int8 a lane takes a 32-bit word of weights, so the inputs are first dealt into one plane for each of a
 // word's weights. An integer code is masked and not shifted, and its input or its sum is scaled down to match.
 
-constexpr int64_t AHEAD = 64;
+constexpr int64_t AHEAD = 128;
 
 ALWAYS Words read(const Words* at) {
   __builtin_prefetch(at + AHEAD);  // The hardware's own stops at each page's end.
@@ -78,35 +78,46 @@ static float round_group(const float* x, int64_t group, Words* rounded, float& s
   return total(sum) * step;
 }
 
+#ifdef __AVX2__
+#if INT4_BLOCK == 64
+#define X86(name) _mm512_##name
+typedef __m512i_u Codes;
+ALWAYS Codes inputs_of(const Words* x) { return X86(mask_set1_epi32)(X86(set1_epi32)((*x)[0]), 0xFF00, (*x)[4]); }
+ALWAYS Words fold(Codes v) { return (Words)_mm512_castsi512_si256(v) + (Words)_mm512_extracti64x4_epi64(v, 1); }
+#else
+#define X86(name) _mm256_##name
+typedef __m256i_u Codes;
+ALWAYS Codes inputs_of(const Words* x) { return (Codes)*x; }
+ALWAYS Words fold(Codes v) { return (Words)v; }
+#endif
+#endif
+
 // A block of outputs in PyTorch's layout for x86: for each input, byte n holds outputs n and n + INT4_BLOCK / 2.
-// So a vector's halves are two inputs of AVX2's 32 outputs, or one input of AVX-512's 64.
+// So a vector's halves are two inputs, of AVX2's 32 outputs or of AVX-512's 64.
 // A scale's word is two BF16: the scale, and then the offset.
 static void int4(const Words* block, const int32_t* scales, const Words* x, const float* sums, const float* steps,
                  float* y, int64_t outputs, int64_t groups, int64_t group) {
 #ifdef __AVX2__
-  constexpr int SPAN = INT4_BLOCK == 64 ? 2 : 1;  // The vectors that two inputs fill.
+  constexpr int SPAN = sizeof(Codes) / sizeof(Words);
   Floats results[4 * SPAN]{};
   for (int64_t g = 0; g < groups; g++) {
-    Words parts[2][2][2]{};  // By bytes 0 to 7 or 8 to 15, a byte's half, and even or odd bytes.
-    for (int64_t n = 0; n < group / 4; n++, block += 2 * SPAN, x++) {
-#pragma GCC unroll 2
-      for (int pass = 0; pass < SPAN; pass++) {
-        __builtin_prefetch(block + 2 * pass + AHEAD);
-        const __m256i first = (__m256i)block[pass], second = (__m256i)block[pass + SPAN];
-        const __m256i in = (__m256i)(SPAN == 1 ? *x : Words{} + (*x)[4 * pass]);
+    Codes parts[2][2][2]{};  // By bytes 0 to 7 or 8 to 15 of each 16, a byte's half, and even or odd bytes.
+    for (int64_t n = 0; n < group / 4; n++, block += 2 * SPAN) {
+      for (int line = 0; line < SPAN; line++) __builtin_prefetch(block + 2 * line + AHEAD);
+      const Codes first = *(const Codes*)block, second = *(const Codes*)(block + SPAN), in = inputs_of(x++);
 #pragma GCC unroll 4
-        for (int part = 0; part < 4; part++) {
-          __m256i codes = part < 2 ? _mm256_unpacklo_epi16(first, second) : _mm256_unpackhi_epi16(first, second);
-          if (part % 2) codes = _mm256_srli_epi16(codes, 8);
-          parts[part / 2][0][part % 2] += (Words)_mm256_madd_epi16(codes & _mm256_set1_epi16(0x0F), in);
-          parts[part / 2][1][part % 2] += (Words)_mm256_madd_epi16(codes & _mm256_set1_epi16(0xF0), in);
-        }
+      for (int part = 0; part < 4; part++) {
+        Codes codes = part < 2 ? X86(unpacklo_epi16)(first, second) : X86(unpackhi_epi16)(first, second);
+        if (part % 2) codes = X86(srli_epi16)(codes, 8);
+        Codes &low = parts[part / 2][0][part % 2], &high = parts[part / 2][1][part % 2];
+        low = X86(add_epi32)(low, X86(madd_epi16)(codes & X86(set1_epi16)(0x0F), in));
+        high = X86(add_epi32)(high, X86(madd_epi16)(codes & X86(set1_epi16)(0xF0), in));
       }
     }
 #pragma GCC unroll 8
     for (int n = 0; n < 4 * SPAN; n++) {
       const int nibble = n / (2 * SPAN);
-      const Words even = parts[n % 2][nibble][0], odd = parts[n % 2][nibble][1];
+      const Words even = fold(parts[n % 2][nibble][0]), odd = fold(parts[n % 2][nibble][1]);
       const Words low = __builtin_shuffle(even, odd, Words{0, 8, 1, 9, 2, 10, 3, 11});
       const Words high = __builtin_shuffle(even, odd, Words{4, 12, 5, 13, 6, 14, 7, 15});
       const Words whole = SPAN == 1 ? low + high : n / 2 % 2 ? high : low;
@@ -141,7 +152,7 @@ static void multiply_few(const Matrix& m, const float* x, float* y, int64_t coun
       for (int64_t n = 0; n < LANES; n++) dealt[first + plane * LANES + n] = x[first + n * planes + plane] * gain;
     }
   }
-#pragma omp parallel for
+#pragma omp parallel for schedule(guided, kind == INT4 ? 1 : 16)
   for (int64_t n = 0; n < (kind == INT4 ? outputs / INT4_BLOCK : outputs); n++) {
     for (int64_t r = 0; r < count; r++) {
       const Floats* in = (const Floats*)(in_order ? x + r * inputs : &dealt[r * inputs * spread]);

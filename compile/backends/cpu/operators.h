@@ -45,6 +45,7 @@ static bool open(const AtenTensorHandle (&tensors)[COUNT], int64_t size, AtenTen
 }  // namespace rows
 
 #undef ALWAYS
+#undef X86
 #pragma GCC pop_options
 
 extern "C" AOTITorchError aoti_torch_cpu_multiply_rows(AtenTensorHandle x, AtenTensorHandle weights, AtenTensorHandle scales,
