@@ -66,7 +66,8 @@ class CpuOperators(Operators):
     def _own(self, x: Tensor, matrix: Matrix) -> Tensor | None:
         """Many rows go to a library off x86, where the CPU has BF16, and for plain FP32 on AVX-512."""
         widened = isinstance(matrix, Packed) or _emulated(x)
-        few, kinds = self.rows(x) <= (FEW_ROWS if widened else 1), ("AVX2", "AVX512") if widened else ("AVX2",)
+        few = self.rows(x) <= (FEW_ROWS if widened else 1)
+        kinds = ("AVX2", "AVX512") if widened else ("AVX2",)
         tuned = torch.backends.cpu.get_cpu_capability() in kinds and choose_dtype("auto", "cpu") == "float32"
         return cpu_rows.multiply_rows(x.float(), matrix) if few or tuned else None
 

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     with take_port(options, settings) as listener:
         host, port = listener.getsockname()[:2]
         package = Package.open(last_built() if options.folder is None else options.folder)
-        replica_device(package.manifest)
+        replica_device(package.manifest)  # For its refusal alone.
         package = Package(package.folder.absolute(), package.manifest)
         os.chdir(Path(__file__).parents[2])  # Ray's workers import from here first, where a user's runtime.py may lie.
         import_ray(private=options.address is None)
