@@ -21,7 +21,6 @@ from compile.verify.comparing import WRITTEN, Comparing, Comparison
 from compile.verify.running import run_case
 from compile.verify.verdict import Case
 from runtime.execution.executor import Executor
-from runtime.execution.placement import open_device, split_stages
 from runtime.inputs.messages import Message
 from runtime.inputs.pictures import PictureSource, open_picture
 from runtime.inputs.prompts import Prompter
@@ -48,8 +47,6 @@ class Measured:
 
 def measure(package: Package, image: PictureSource | None, question: str) -> list[Measured]:
     """A package that generates also decodes one token."""
-    for stage in filter(None, split_stages(package)):
-        open_device(stage).close()  # It refuses a package that was built for another machine.
     prompter, found = Prompter(package), dict[tuple[str, tuple[Spec, ...]], Measured]()
     if image is None and prompter.layout.max_tokens:
         image = draw_picture(*read_built_settings(package)["shapes"]["images"][0])

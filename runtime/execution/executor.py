@@ -13,7 +13,7 @@ from runtime import backends, memory
 from runtime.errors import StillframeError
 from runtime.execution.device import Device, Mark, Place, Storage, aligned
 from runtime.execution.needs import cache_remedy, working_bytes
-from runtime.execution.placement import open_device, split_stages
+from runtime.execution.placement import lightest_device, open_device, split_stages
 from runtime.execution.weights import list_weights, load_weights
 from runtime.package.folder import Package
 from runtime.package.manifest import Program, is_temporary
@@ -57,7 +57,7 @@ class _Stage:
 class Executor:
     """Not thread-safe: the loop's thread makes it and uses it."""
 
-    def __init__(self, package: Package, opener: Callable[[Package], Device] = open_device) -> None:
+    def __init__(self, package: Package, opener: Callable[[Package], Device] = lightest_device) -> None:
         package, vision = split_stages(package)
         self.vision = Executor(vision, opener) if vision else None
         """Runs the vision programs, if they have a device of their own."""
@@ -74,7 +74,7 @@ class Executor:
                 with ExitStack() as undo:
                     if self.vision:
                         undo.callback(self.vision.close)
-                    self._device = opener(package)
+                    self._device = open_device(package, opener)
                     undo.callback(self._device.close)
                     storage = self._load(package)
                     replays = self._device.capture(programs, storage)

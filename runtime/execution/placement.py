@@ -1,5 +1,7 @@
 """Opens the device of a package, or of each of its stages."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from runtime import backends
@@ -23,20 +25,24 @@ def split_stages(package: Package) -> tuple[Package, Package | None]:
     return stage(False), stage(True, device=site.device, ordinal=site.ordinal, dtype=site.dtype, bindings=bindings)
 
 
-def open_device(package: Package) -> Device:
-    """The lightest device that runs all of the package's backends, once this machine is known to suit them."""
+def lightest_device(package: Package) -> Device:
+    """It imports torch only if one of the package's backends needs that."""
+    manifest = package.manifest
+    if any(backends.find(name).NEEDS_TORCH for name in manifest.bindings):
+        from runtime.execution.torch_device import TorchDevice
+
+        return TorchDevice(manifest.device, manifest.ordinal)
+    from runtime.execution.cuda_device import CudaDevice
+
+    return CudaDevice(manifest.ordinal)
+
+
+def open_device(package: Package, opener: Callable[[Package], Device]) -> Device:
+    """Refuses a package that was built for another machine."""
     manifest = package.manifest
     try:
         used = [backends.find(name) for name in manifest.bindings]
-        device: Device
-        if any(backend.NEEDS_TORCH for backend in used):
-            from runtime.execution.torch_device import TorchDevice
-
-            device = TorchDevice(manifest.device, manifest.ordinal)
-        else:
-            from runtime.execution.cuda_device import CudaDevice
-
-            device = CudaDevice(manifest.ordinal)
+        device = opener(package)
     except backends.NoGpuError:
         wanted = f"cuda:{manifest.ordinal}, which is not" if manifest.ordinal else "an NVIDIA GPU, and none is"
         raise package.foreign(f"it was built for {wanted} visible") from None
