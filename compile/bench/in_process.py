@@ -7,7 +7,7 @@ import os
 import threading
 import time
 
-from compile.bench.load import Ask, repeat, warm_up
+from compile.bench.load import Ask, alternate, repeat, warm_up
 from compile.bench.meters import Meter, gpu_gauge
 from compile.bench.requests import Requests
 from compile.bench.results import Measured, Run
@@ -111,8 +111,4 @@ def _fixed_instruction(responder: _TimedResponder, trial: Trial) -> dict[str, Ru
 
 
 def _compare(trial: Trial, **kinds: Ask) -> dict[str, Run]:
-    runs = {}
-    for name, ask in kinds.items():
-        warm_up(ask)
-        runs[name] = repeat(ask, trial.duration / 10)
-    return runs
+    return alternate(kinds, trial.duration / 5)

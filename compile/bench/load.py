@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -61,6 +61,21 @@ def repeat(ask: Ask, seconds: float, clients: int = 1, fewest: int = _FEWEST) ->
     for other in others:
         other.result()
     return summarise(samples, readings, clients, seconds)
+
+
+def alternate(asks: Mapping[str, Ask], seconds: float) -> dict[str, Run]:
+    """Makes one request of each kind in turn, so that a machine whose speed drifts slows all of them alike."""
+    for ask in asks.values():
+        warm_up(ask)
+    samples: dict[str, list[Sample]] = {name: [] for name in asks}
+    numbers, deadline = itertools.count(), time.perf_counter() + seconds
+    while (n := next(numbers)) < _FEWEST or time.perf_counter() < deadline:
+        for name, ask in asks.items():
+            start = time.perf_counter()
+            stages = ask(n)
+            clock = samples[name][-1].end if n else 0.0  # Each kind has its own, so that its rate leaves the rest out.
+            samples[name].append(Sample(clock, clock + time.perf_counter() - start, stages))
+    return {name: summarise(found, [], 1, seconds / len(asks)) for name, found in samples.items()}
 
 
 def summarise(samples: Sequence[Sample], readings: Sequence[Sensors], clients: int, seconds: float) -> Run:

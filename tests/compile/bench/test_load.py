@@ -1,9 +1,11 @@
+import functools
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from compile.bench import load
-from compile.bench.load import Sample, repeat, summarise
+from compile.bench.load import Sample, alternate, repeat, summarise
 from runtime.board.sensors import Sensors
 
 
@@ -51,3 +53,18 @@ def test_clients_ask_at_the_same_time_and_each_number_once():
 def test_one_failure_ends_a_long_run():
     with pytest.raises(ZeroDivisionError):
         repeat(lambda n: {"device": 1 / (n - 5)}, 1e9, clients=3)
+
+
+def test_a_machine_that_slows_down_does_not_change_a_comparison(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def ask(work, n):
+        clock.now += work * (1 if clock.now < 100 else 1.5)
+        return {}
+
+    runs = alternate({"one": functools.partial(ask, 1), "two": functools.partial(ask, 2)}, 180)
+    assert runs["one"].requests == runs["two"].requests
+    assert (runs["one"].p50_ms, runs["two"].p50_ms) == (1000, 2000)
+    assert runs["one"].qps / runs["two"].qps == pytest.approx(2, rel=0.02)
+    assert runs["one"].first_qps == 1
