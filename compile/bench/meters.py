@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterator
 import psutil
 from msgspec import Struct
 
+from runtime.device.cuda_device import CudaDevice
 from runtime.device.driver import CudaError, open_driver
+from runtime.device.loading import needs_torch
+from runtime.package.folder import Package
 from runtime.platform.memory import available_bytes
 from runtime.platform.system import ROOT, is_jetson, read_text
 
@@ -26,6 +29,8 @@ class Memory(Struct):
     gpu_mib: float | None
     """Beyond a bare CUDA context, weights included. On a Jetson, all that was taken from the unified memory."""
     torch_imported: bool
+    context_mib: float | None = None
+    """A server's bare CUDA context, on a GPU with memory of its own."""
 
 
 Meter = Callable[[], Memory]
@@ -68,17 +73,21 @@ def gpu_gauge(device: str) -> Iterator[FreeBytes]:
         yield free
 
 
-def free_beside_context(device: str) -> int | None:
-    """Run in a new process, this gives the baseline for a server that has yet to start."""
-    with gpu_gauge(device) as free:
+def free_beside_context(package: Package) -> int | None:
+    """Run in a new process, this gives the baseline for a server that has yet to start: a context like its own."""
+    if not needs_torch(package):
+        return CudaDevice().free_bytes()
+    with gpu_gauge(package.manifest.device) as free:
         return free()
 
 
 @contextlib.contextmanager
-def metering(pid: int, free: FreeBytes, baseline: int | None, tree: bool = False) -> Iterator[Meter]:
+def metering(
+    pid: int, free: FreeBytes, baseline: int | None, tree: bool = False, context: int | None = None
+) -> Iterator[Meter]:
     """Watches a process that has yet to load its model, and with `tree` its descendants too.
 
-    `baseline` is the GPU's free bytes beside a bare context.
+    `baseline` is the GPU's free bytes beside a bare context, and `context` the bytes of that.
     """
     root, peak = psutil.Process(pid), 0
     processes = [root]
@@ -108,6 +117,7 @@ def metering(pid: int, free: FreeBytes, baseline: int | None, tree: bool = False
             host_peak_mib=max([peak, *kernel_peaks]) / MIB,
             gpu_mib=None if left is None or baseline is None else (baseline - left) / MIB,
             torch_imported="libtorch" in read_proc("maps"),
+            context_mib=None if context is None else context / MIB,
         )
 
     # The kernel keeps no peak for a tree, and in some sandboxes none at all. Finding descendants reads all of /proc.

@@ -45,7 +45,15 @@ class Setting(Struct, kw_only=True):
             "  peak": (memory.host_peak_mib, ".0f"),
             f"{'Board' if self.jetson else 'GPU'} memory, MiB": (memory.gpu_mib, ".0f"),
             "  beyond the weights": (None if memory.gpu_mib is None else memory.gpu_mib - self.weights_mib, ".0f"),
+            "CUDA context, MiB": (memory.context_mib, ".0f"),
+            "All but the weights, MiB": (self.all_but_weights(memory), ".0f"),
         }
+
+    def all_but_weights(self, memory: Memory) -> float | None:
+        """The host, the GPU and the context together, which on a Jetson are one memory."""
+        if memory.gpu_mib is None or memory.context_mib is None:
+            return None
+        return memory.host_mib + memory.gpu_mib + memory.context_mib - self.weights_mib
 
 
 class Comparison(Setting, kw_only=True):

@@ -114,10 +114,15 @@ def serve(package: Package, children: Children, flags: Sequence[str]) -> Iterato
         headers={"content-type": "application/json"}, timeout=_TIMEOUT_SECONDS, limits=unlimited, trust_env=False
     )
     with client, gpu_gauge(device) as free, ThreadPoolExecutor(package.manifest.limits.batch or 1) as readers:
-        if (baseline := free()) is not None and not is_jetson():
-            baseline = children.alone(free_beside_context, device)
+        baseline, context = free(), None
+        if (before := baseline) is not None and not is_jetson():
+            baseline = children.alone(free_beside_context, package)
+            context = None if baseline is None else before - baseline
         started = time.monotonic()
-        with process_group(command, children.log) as server, metering(server.pid, free, baseline, tree=True) as meter:
+        with (
+            process_group(command, children.log) as server,
+            metering(server.pid, free, baseline, tree=True, context=context) as meter,
+        ):
             client.base_url = httpx.URL(_wait_for_url(server, children.log))
             yield Server(client, readers, server.pid, meter, started)
 

@@ -11,6 +11,7 @@ from runtime.device.arena import plan_arena
 from runtime.device.backends import PointerKernel
 from runtime.device.driver import (
     CU_EVENT_BLOCKING_SYNC,
+    CU_LIMIT_STACK_SIZE,
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
     CUDA_ERROR_NOT_READY,
     Driver,
@@ -52,9 +53,14 @@ class CudaDevice:
         self._driver = require_driver(ordinal)
         self._call = self._driver.call
         self._owned = ExitStack()
+        _, shared = self._call("cuDevicePrimaryCtxGetState", self._driver.device)
         # TensorRT uses the primary context. We keep it for the life of the process, as the CUDA runtime does.
         self._context = self._call("cuDevicePrimaryCtxRetain", self._driver.device)
         self.activate()
+        if not shared:
+            # A context reserves 1 KiB of stack for every thread that the GPU can hold, which is 264 MiB of an H200.
+            # The driver grows it again for a kernel that needs some.
+            self._call("cuCtxSetLimit", CU_LIMIT_STACK_SIZE, 0)
         self._stream = self._driver.create_stream()
         self._owned.callback(self._call, "cuStreamDestroy_v2", self._stream)
         self._event_pool: list[int] = []

@@ -35,12 +35,14 @@ FUNCTIONS: dict[str, list[Any]] = {
     "cuDeviceGetName": [c_char_p, c_int, _DEVICE],
     "cuDeviceGetAttribute": [Out(c_int), c_int, _DEVICE],
     "cuDeviceTotalMem_v2": [Out(c_size_t), _DEVICE],
+    "cuDevicePrimaryCtxGetState": [_DEVICE, Out(c_uint), Out(c_int)],
     "cuDevicePrimaryCtxRetain": [Out(_CONTEXT), _DEVICE],
     "cuDevicePrimaryCtxRelease_v2": [_DEVICE],
     "cuCtxPushCurrent_v2": [_CONTEXT],
     "cuCtxPopCurrent_v2": [Out(_CONTEXT)],
     "cuCtxSetCurrent": [_CONTEXT],
     "cuCtxGetDevice": [Out(_DEVICE)],
+    "cuCtxSetLimit": [c_int, c_size_t],
     "cuCtxSynchronize": [],
     # Memory
     "cuMemGetInfo_v2": [Out(c_size_t), Out(c_size_t)],
@@ -107,6 +109,7 @@ CU_GREEN_CTX_DEFAULT_STREAM = 1
 CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2
 CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
 CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+CU_LIMIT_STACK_SIZE = 0
 CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1
 CU_STREAM_NON_BLOCKING = 1

@@ -35,10 +35,14 @@ def split_stages(package: Package) -> tuple[Package, Package | None]:
     )
 
 
+def needs_torch(package: Package) -> bool:
+    return any(backends.find(name).NEEDS_TORCH for name in package.manifest.bindings)
+
+
 def default_device(package: Package) -> Device:
     """Opens the package's device. It imports torch only if one of the package's backends needs torch."""
     manifest = package.manifest
-    if any(backends.find(name).NEEDS_TORCH for name in manifest.bindings):
+    if needs_torch(package):
         from runtime.device.torch_device import TorchDevice
 
         return TorchDevice(manifest.device, manifest.ordinal)

@@ -31,6 +31,8 @@ class FakeCuda:
         self.loaded: list[str] = []
         self.buffers: dict[int, ctypes.Array] = {}
         self.contexts: list[int] = []
+        self.context_active = False
+        self.limits: dict[int, int] = {}
         self.products = 0
         self.gpus = [b"Orin"]
         self.streams: dict[int, deque] = {}
@@ -68,6 +70,13 @@ class FakeCuda:
             ),
             "cuDeviceGetAttribute": (lambda out, key, _: _put(out, attributes[key]), POINTER(c_int), c_int, c_int),
             "cuDeviceTotalMem_v2": (lambda out, _: _put(out, _MEMORY), POINTER(c_size_t), c_int),
+            "cuDevicePrimaryCtxGetState": (
+                lambda _, flags, active: _put(active, self.context_active),
+                c_int,
+                POINTER(c_uint),
+                POINTER(c_int),
+            ),
+            "cuCtxSetLimit": (self.limits.__setitem__, c_int, c_size_t),
             "cuDevicePrimaryCtxRetain": (lambda out, n: _put(out, _CONTEXT + n), POINTER(c_void_p), c_int),
             "cuDevicePrimaryCtxRelease_v2": (lambda _: 0, c_int),
             "cuCtxPushCurrent_v2": (self.contexts.append, c_void_p),

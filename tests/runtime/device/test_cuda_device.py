@@ -53,6 +53,13 @@ def capture(device, *sizes):
     return pointers, device.capture(programs, Storage({"copy": Copy()}, {}, pointers))
 
 
+@pytest.mark.parametrize(("active", "limits"), [(False, {0: 0}), (True, {})])
+def test_the_stack_is_given_up_unless_the_caller_already_uses_the_context(cuda, active, limits):
+    cuda.context_active = active
+    CudaDevice().close()
+    assert cuda.limits == limits
+
+
 def test_memory_starts_as_zeros_and_copies_honour_their_offsets(device):
     first, second = device.allocate(6), device.allocate(6)
     put(device, first.at(1), [1, 2, 3])

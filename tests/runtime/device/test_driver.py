@@ -71,7 +71,7 @@ def ctypes_for(c_type):
         return [ctypes.c_char_p] if c_type == "char*" else [ctypes.c_void_p, *outputs]
     scalars = {
         ctypes.c_int: "int|CUdevice|CUresult|CUdevice_attribute|CUstreamCaptureMode|CUgraphNodeType|CUkernelNodeAttrID|"
-        "CUfunction_attribute|CUdevResourceType",
+        "CUfunction_attribute|CUdevResourceType|CUlimit",
         ctypes.c_uint: "unsignedint",
         ctypes.c_ubyte: "unsignedchar",
         ctypes.c_float: "float",
