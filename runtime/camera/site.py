@@ -22,8 +22,9 @@ from runtime.platform import memory
 
 Report = Callable[[Monitor, CameraResult], None]
 
-# One frame is on the device, and the next is being prepared. A third would only grow old.
-_IN_FLIGHT = 2
+# One frame is on the device, and one is being prepared. A GPU has another launched between them, or it would idle
+# while the core, which had waited for the first, launches the second. On a CPU that one would only grow old.
+_IN_FLIGHT = {"cpu": 2, "cuda": 3}
 _MAX_UNREAD = 1024
 # Frames and packets of all sizes leave holes in the heap, which glibc keeps until it is told to return them.
 _TRIM_SECONDS = 60.0
@@ -47,7 +48,6 @@ class Site:
             stack.pop_all()
         self._deliveries: list[Delivery] = []
         self._threads: list[threading.Thread] = []
-        self._turns = ThreadPoolExecutor(_IN_FLIGHT, "stillframe-turn")
 
     def check_package(self, package: Package) -> None:
         """Refuses the questions that this package could never answer, without loading its weights."""
@@ -58,6 +58,7 @@ class Site:
         """Answers the cameras' frames in the background, and delivers their events, until the block ends."""
         with contextlib.ExitStack() as stack:
             show = self._connect_receivers(stack)
+            self._turns = ThreadPoolExecutor(_IN_FLIGHT[frontend.manifest.device], "stillframe-turn")
             stack.callback(self._turns.shutdown, wait=False, cancel_futures=True)
             stack.callback(stop_and_join, self._stop)
             room = frontend.manifest.limits.cameras

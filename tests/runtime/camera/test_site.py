@@ -25,7 +25,7 @@ LAMP = {"lamp": {"ask": "Is the lamp on?", "alert": {"choice": "yes"}}}
 class LightMeter:
     def __init__(self):
         self.core, self.turn = SimpleNamespace(failure=None), lambda camera: None
-        self.manifest = SimpleNamespace(limits=SimpleNamespace(cameras=0))
+        self.manifest = SimpleNamespace(device="cpu", limits=SimpleNamespace(cameras=0))
 
     def decide(self, messages, questions, **_):
         *instruction, picture = messages[0].parts
@@ -98,7 +98,7 @@ def test_a_recording_raises_its_alerts_by_its_own_time_each_time_that_it_is_play
 
 
 def test_cameras_take_turns_on_their_newest_frames_and_a_lost_one_takes_none(watching, meter, tmp_path, monkeypatch):
-    monkeypatch.setattr("runtime.camera.site._IN_FLIGHT", 1)
+    monkeypatch.setattr("runtime.camera.site._IN_FLIGHT", {"cpu": 1})
     names, asked, results, gate = "abc", [], [], threading.Semaphore(0)
     meter.turn = lambda camera: (asked.append(camera), gate.acquire())
     for name in (*names, "lost"):
