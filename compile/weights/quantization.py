@@ -97,7 +97,8 @@ def _matrix(dense: Dense, parts: Sequence[int], scheme: Scheme | None) -> Matrix
     if scheme.order:
         return Reordered(_matrix(dense, parts, replace(scheme, order="")))
     kind = Fp8Matrix if scheme.source == "fp8" else CpuInt4Matrix if scheme.activations else IntMatrix
-    return kind(dense.inputs, parts, scheme)
+    # The format does not change a kernel, so it stays out of the kernel cache's key.
+    return kind(dense.inputs, parts, replace(scheme, source="", declared_group=0))
 
 
 def rounding_scheme(bits: int, inputs: int) -> Scheme:
