@@ -119,6 +119,12 @@ def awq(weight, group=128):
     return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T.contiguous()}, plain
 
 
+def auto_round(weight, bits=4):
+    """AutoRound gives a group's scale the sign that suits its largest weight."""
+    stored, plain = gptq(weight, bits, g_idx=False)
+    return stored | {"scales": -stored["scales"]}, -plain
+
+
 def read_weights(folder):
     return {name: x for path in sorted(folder.glob("*.safetensors")) for name, x in load_file(path).items()}
 

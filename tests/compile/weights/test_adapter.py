@@ -5,7 +5,6 @@ import shutil
 from types import SimpleNamespace
 from unittest import mock
 
-import peft
 import pytest
 import tokenizers
 import torch
@@ -23,8 +22,9 @@ from compile.weights.source import fetch_base, fetch_description, find_base
 from runtime import Engine
 from runtime.errors import StillframeError
 from tests.support import tiny
+from tests.support.adapters import train
 from tests.support.quantized import read_weights, write_copy
-from tests.support.reference import TextTransformers, Transformers, frame, user
+from tests.support.reference import TextTransformers, frame, user
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha_pattern")
 WEIGHTS, VOCABULARY = "adapter_model.safetensors", 2048
@@ -34,24 +34,6 @@ ABOUT_A_PICTURE = user(frame(64, 64), "Who is it?")
 
 def edit(path, **fields):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields))
-
-
-def load(base):
-    return (Transformers if (base / "preprocessor_config.json").exists() else TextTransformers)(base)
-
-
-def train(base, folder, vocabulary=None, save="auto", headless=False, **config):
-    """Saves an adapter whose every weight has moved, and returns the reference, which now runs it."""
-    reference = load(base)
-    if vocabulary:
-        reference.model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ["q_proj"]} | config)
-    model = peft.get_peft_model(reference.model.model if headless else reference.model, config)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    model.eval().save_pretrained(folder, save_embedding_layers=save)
-    return reference
 
 
 def planned(folder, base):

@@ -1,7 +1,7 @@
 import pytest
 
 from runtime.errors import StillframeError
-from tests.support.quantized import AUTO_ROUND, AWQ, awq, gptq, read_weights, write_copy, write_quantized
+from tests.support.quantized import AUTO_ROUND, AWQ, auto_round, awq, gptq, read_weights, write_copy, write_quantized
 
 UP = "model.layers.0.mlp.up_proj"
 
@@ -30,16 +30,10 @@ def test_tensors_of_another_layout_are_named(checkpoints, packaged, tmp_path, pa
         packaged(write_copy(checkpoints[0], tmp_path / "damaged", tensors))
 
 
-def negative_scales(stem, weight):
-    """AutoRound gives a group's scale the sign that suits its largest weight."""
-    stored, plain = gptq(weight, 8 if "v_proj" in stem else 4, g_idx=False)
-    return stored | {"scales": -stored["scales"]}, -plain
-
-
 @pytest.mark.parametrize(
     ("packing", "write"),
     [
-        ("auto_round:auto_gptq", negative_scales),
+        ("auto_round:auto_gptq", lambda stem, weight: auto_round(weight, 8 if "v_proj" in stem else 4)),
         ("auto_round:auto_awq", lambda _, weight: awq(weight)),
         ("auto_round", lambda _, weight: gptq(weight, sym=False, layout="gptq_v2", g_idx=False)),
     ],
@@ -48,3 +42,8 @@ def test_auto_round_is_read_as_the_layout_that_it_packs(original, packaged, tmp_
     declared = AUTO_ROUND | {"packing_format": packing, "extra_config": {"lm_head": {"bits": 16, "data_type": "fp"}}}
     source, dequantized = write_quantized(original, tmp_path, declared, write)
     packaged(source).assert_holds(dequantized)
+
+
+def test_formats_with_the_same_bits_and_groups_share_cached_kernels(original, int4, packaged, tmp_path):
+    source, _ = write_quantized(original, tmp_path, AWQ, lambda _, weight: awq(weight))
+    assert packaged(source).plan.stages == packaged(int4[0]).plan.stages
