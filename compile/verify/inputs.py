@@ -136,18 +136,16 @@ class _Preprocessor:
         if self.pair_template:
             self._template = (plan.package / TEMPLATE).read_text("utf-8")
 
-    def render(self, turns: Sequence[Mapping[str, Any]], template: str = "") -> str:
+    def render(self, turns: Sequence[Mapping[str, Any]], template: str = "", tools: Sequence[Any] = ()) -> str:
         options = {"chat_template": template or self._template, "add_generation_prompt": True, "tokenize": False}
-        return str(self.tokenizer.apply_chat_template(turns, **options))
+        return str(self.tokenizer.apply_chat_template(turns, tools or None, **options))
 
     def inputs(self, messages: Sequence[Message], tools: Sequence[Any]) -> Mapping[str, torch.Tensor]:
         pictures = [part for message in messages for part in message.parts if not isinstance(part, str)]
         turns = [
             {"role": message.role, "content": self.content(message), **message.tool_fields} for message in messages
         ]
-        text = self.tokenizer.apply_chat_template(
-            turns, tools or None, chat_template=self._template, add_generation_prompt=True, tokenize=False
-        )
+        text = self.render(turns, tools=tools)
         if pictures and self.vision:
             parts = self._images, self.tokenizer, self._settings
             return self.vision.reference_preprocess(*parts, self._processor, text, *pictures)

@@ -1,6 +1,5 @@
 """Closed questions: how one is worded, which token sequences count for each choice, and how they add up."""
 
-import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from runtime.core.protocol import Camera, Job, Query
-from runtime.errors import InputError
+from runtime.errors import InputError, expected
 from runtime.frontend.lifecycle import Lifecycle
 from runtime.frontend.messages import Message, check_text
 from runtime.frontend.prompts import Prompter
@@ -180,8 +179,7 @@ def group_by_view(questions: Sequence[Question]) -> dict[View, list[int]]:
 def name_camera(name: object) -> Camera | None:
     """A request's `camera`, for a frame that was taken now."""
     if name is not None and not (isinstance(name, str) and 0 < len(name) <= MAX_CAMERA_NAME):
-        cause = f"camera must be a name of 1 to {MAX_CAMERA_NAME} characters, not {reprlib.repr(name)}."
-        raise InputError(cause, "camera")
+        raise expected("camera", f"a name of 1 to {MAX_CAMERA_NAME} characters", name)
     return None if name is None else Camera(name)
 
 
