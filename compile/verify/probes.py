@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from compile.config.buckets import MIN_PREFIX
 from compile.config.plan import Plan
 from compile.config.settings import PromptSettings
 from compile.verify.pictures import draw_picture
@@ -28,7 +29,9 @@ from runtime.package.columns import PAGE
 _REPLIES = 8
 _REPLY_PAGES = 4  # The most pages that a reply needs of its own, with the scheduler's spare one.
 # A tree's one pass returns 8 rows of `TOP` tokens. Two end the sequence and one is the decoy's, which leaves these.
-_EARLIER, _SPAN = 5, 64
+_TREE_ROWS, _EARLIER, _SPAN = 8, 5, 64
+# These lengths of text alone fit any package. With them, every build has enough positions for a steady mean error.
+_TEXT_LENGTHS = range(33, 65)
 # The least text after the picture, for a bucket to be probed with one.
 _MIN_TEXT = 14
 _QUESTION = "Describe it."
@@ -49,6 +52,8 @@ class Request:
     """How many tokens at the end of each prefix are generated, and not part of the prompt."""
     camera: Camera | None = None
     cached: bool = False
+    together: bool = False
+    """Whether a `score` package answers them in a tree even with no decoy, and not each in a `causal` pass."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ def make_probes(plan: Plan, prompter: Prompter) -> Iterator[Probe]:
     )
     for shape in [*others, *padded] if camera else ():
         tiles, prompt = ask(shape)
-        yield Probe(tiles, prompt, [Request([len(prompt)])])
+        yield Probe(tiles, prompt, [_ending(prompt)])
 
     if buckets.cameras:
         (largest,) = processor.sizes_filling(buckets.padded_vision[-1:], ())
@@ -86,16 +91,22 @@ def make_probes(plan: Plan, prompter: Prompter) -> Iterator[Probe]:
     if "video" in processor.placeholders:
         picture = processor.cut_frames(draw_picture(300, 200, 0), draw_picture(300, 200, 1))
         prompt = prompter.place(prompter.tokenizer.encode(_QUESTION + picture.markup + _QUESTION), picture)
-        yield Probe(picture.tiles, prompt, [Request([len(prompt)])])
+        yield Probe(picture.tiles, prompt, [_ending(prompt)])
 
     # Text alone, after pictures. Each prefix is sent twice, as a `score` package caches one that repeats, and then one
-    # that is much longer. The buckets that are too small for the picture follow.
-    kept = sizes_to_probe(plan, buckets.prefill[:1] if generates else buckets.prefix)
+    # that is much longer. In the shortest, a single wrong token shows. The buckets too small for the picture follow.
+    kept = buckets.prefill[:1] if generates else [MIN_PREFIX, *sizes_to_probe(plan, buckets.prefix)]
     lists = [buckets.prefill] if generates else [buckets.causal, buckets.tree]
     small = [size for sizes in lists for size in sizes_to_probe(plan, sizes) if size < shortest]
-    _, prompt = ask(None, max([kept[-1] + (not generates), *small]))
+    _, prompt = ask(None, max([kept[-1] + (not generates), _TEXT_LENGTHS[-1], *small]))
     requests = [Request([min(size + 1, len(prompt))], cached=not generates) for size in kept for _ in range(2)]
-    yield Probe((), prompt, requests + fill(plan, prompt, small.__contains__))
+    requests += fill(plan, prompt, small.__contains__)
+    yield Probe((), prompt, [*requests, Request(_TEXT_LENGTHS, together=True)])
+
+
+def _ending(prompt: Prompt) -> Request:
+    """As many of the last positions after the picture as one pass returns."""
+    return Request(range(_text_start(prompt) + 1, len(prompt) + 1)[-_TREE_ROWS:], together=True)
 
 
 def _scoring(plan: Plan, prompt: Prompt, takes: Callable[[int], bool]) -> list[Request]:
@@ -124,7 +135,7 @@ def _text_start(prompt: Prompt) -> int:
 
 
 def _earlier(prompt: Prompt, length: int) -> list[int]:
-    """More lengths, spread over the text up to this one. They cost no pass, and make the errors' RMS steadier."""
+    """More lengths, spread over the text up to this one. They cost no pass, and make the mean error steadier."""
     first = max(_text_start(prompt) + 1, length - _SPAN)
     return sorted({*np.linspace(first, length, _EARLIER, dtype=int).tolist()}) if first < length else []
 

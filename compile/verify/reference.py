@@ -263,7 +263,7 @@ def _cases(probe: Probe, fp32: Reference, bf16: Reference | None, generates: boo
             Query(
                 probe.prompt[: n - request.sampled],
                 probe.prompt.ids[n - request.sampled : n].tolist(),
-                rows[n].tokens.tolist() if decoys or generates or request.camera else None,
+                rows[n].tokens.tolist() if decoys or generates or request.camera or request.together else None,
             )
             for n in request.lengths
         ]

@@ -15,7 +15,7 @@ from compile.config.buckets import MIN_PREFIX
 from compile.config.plan import Plan
 from compile.config.settings import PromptSettings
 from compile.verify.probes import ask_about
-from compile.verify.verdict import Case, ReferenceOutputs, Verdict, bounds, rms
+from compile.verify.verdict import Case, Position, ReferenceOutputs, Verdict, bounds, mean_error
 from runtime.core.generator import Generator
 from runtime.core.loop import Loop, open_workload
 from runtime.core.protocol import Event, Job, Output, Query, Request, SamplingParams, Stats
@@ -36,11 +36,12 @@ def check(plan: Plan, expected: ReferenceOutputs) -> Verdict:
     package = Package.open(plan.package)
     prompter = Prompter(package)
     with contextlib.closing(Runner(package, prompter.tokenizer)) as runner:
-        errors = np.array([error for case in expected.cases for error in _errors(runner, case)])
+        errors = _errors(runner, expected.cases)
+        error, worst = mean_error(errors), float(np.concatenate(list(errors.values())).max())
         backends = {kernel.backend for kernel in package.manifest.kernels.values()}
-        bound, worst_bound = bounds([row for case in expected.cases for row in case.rows], plan.narrowest, backends)
+        bound, worst_bound = bounds(errors, plan.narrowest, backends)
         changed = []
-        if expected.answers and np.isfinite(errors).all():
+        if expected.answers and np.isfinite(error):
             for frame, theirs in expected.answers.items():
                 (ours,), _ = decide(prompter, runner.score, *ask_about(frame, plan.settings.prompt))
                 if not np.isfinite(ours.mass):
@@ -51,7 +52,7 @@ def check(plan: Plan, expected: ReferenceOutputs) -> Verdict:
         prefix = (
             _shortest_prefix(runner.executor, plan) if plan.device == "cuda" and plan.buckets.prefix else MIN_PREFIX
         )
-    measured = (len(errors), rms(errors), bound, float(errors.max()), worst_bound)
+    measured = (len(errors), error, bound, worst, worst_bound)
     verdict = Verdict(*measured, prefix, len(expected.answers), changed, expected.cost, expected.peak)
     return dataclasses.replace(verdict, compared="embeddings") if plan.settings.embeds else verdict
 
@@ -72,12 +73,13 @@ def _shortest_prefix(executor: Executor, plan: Plan) -> int:
     return max(MIN_PREFIX, round(size * (1 - float(causal / tree))))
 
 
-def _errors(runner: "Runner", case: Case) -> list[float]:
-    found = runner.run_case(case)
-    return [
-        row.error(logprobs[row.tokens] if query.wanted is None else logprobs)
-        for row, query, logprobs in zip(case.rows, case.job.queries, found, strict=False)
-    ]
+def _errors(runner: "Runner", cases: Sequence[Case]) -> dict[Position, list[float]]:
+    """Several requests, or several rows of a batch, may ask for one position."""
+    errors: dict[Position, list[float]] = {}
+    for case in cases:
+        for row, query, logprobs in zip(case.rows, case.job.queries, runner.run_case(case), strict=False):
+            errors.setdefault(row, []).append(row.error(logprobs[row.tokens] if query.wanted is None else logprobs))
+    return errors
 
 
 def dry_run(plan: Plan, frames: list[Path]) -> None:

@@ -1,6 +1,6 @@
 """What a package is expected to compute, and the rule by which it passes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,20 +11,24 @@ from runtime.frontend.results import Answer
 
 # A position's error is its `distance` from transformers' FP32 log-probabilities, over this many likeliest tokens.
 TOP = 256
-# A 16-bit package may have this multiple of transformers' own error in BF16: over all positions, and at the worst.
-MARGIN, WORST_MARGIN = 1.25, 2.0
+# A BF16 package may have this multiple of transformers' own error in BF16: on average, and at the worst position.
+# Between two correct runs on trained weights, the first ratio varies by up to 5% and the second by up to 20%, so each
+# margin is over four standard deviations.
+MARGIN, WORST_MARGIN = 1.25, 3.0
 # The first of those, where the package rounds to FP8 and the reference does so at the same points.
 FP8_MARGIN = 1.5
 # FP16 has three more bits than BF16, so it errs an eighth as much. Its bounds are this share of BF16's: twice that.
 FP16_SHARE, FP32_SUMS = 1 / 4, {"triton", "inductor", "eager"}
 # Any other backend may sum in FP16. Where TensorRT's attention did, on an H200, it erred 0.4 times as much as BF16.
 FP16_SUMS_SHARE = 1 / 2
+# Those shares leave room for chance already.
+FP16_WORST_MARGIN = 2.0
 FP32_BOUND = 5e-4
 # The report warns when activations come within this factor of FP16's largest number.
 FP16_MAX, HEADROOM = 65504.0, 2.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Position:
     tokens: np.ndarray
     logprobs: np.ndarray
@@ -92,7 +96,7 @@ class ReferenceOutputs:
 @dataclass(frozen=True)
 class Verdict:
     rows: int
-    """How many positions were compared."""
+    """How many different positions were compared."""
     error: float
     bound: float
     worst_error: float
@@ -114,8 +118,9 @@ class Verdict:
         if not np.isfinite(self.error):
             return "its logits are not finite"
         return (
-            f"{self.compared} at {self.rows} positions differ from transformers' in FP32 by {self.error:.2g} RMS "
-            f"(limit {self.bound:.2g}), and by {self.worst_error:.2g} at the worst (limit {self.worst_bound:.2g})"
+            f"{self.compared} at {self.rows} positions differ from transformers' in FP32 by {self.error:.2g} on "
+            f"average (limit {self.bound:.2g}), and by {self.worst_error:.2g} at the worst "
+            f"(limit {self.worst_bound:.2g})"
         )
 
 
@@ -130,10 +135,6 @@ class Divergence:
     """The definition overflows too, so no backend could do better."""
 
 
-def rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
-
-
 def distance(logprobs: np.ndarray, truth: np.ndarray, embedding: bool = False) -> float:
     """One position's error: how far its tokens have moved against each other, and their total probability has moved.
 
@@ -142,17 +143,27 @@ def distance(logprobs: np.ndarray, truth: np.ndarray, embedding: bool = False) -
     An `embedding` has no such shift, and takes the plain RMS.
     """
     if embedding:
-        return rms(logprobs - truth)
+        return float(np.sqrt(np.mean(np.square(logprobs - truth, dtype=np.float64))))
     ours, theirs = logprobs.astype(np.float64), truth.astype(np.float64)
     with np.errstate(invalid="ignore"):
         return float(np.hypot(np.std(ours - theirs), np.logaddexp.reduce(ours) - np.logaddexp.reduce(theirs)))
 
 
-def bounds(rows: Sequence[Position], dtype: str, backends: Collection[str]) -> tuple[float, float]:
-    """The bounds over all positions and at the worst. `dtype` is the narrowest that the package rounds to."""
+def mean_error(errors: Mapping[Position, Sequence[float]]) -> float:
+    """Each position counts once, or the few that fill a large batch would outweigh all the others.
+
+    It is not an RMS, which the few positions that are most sensitive to rounding would decide.
+    """
+    return float(np.mean([np.mean(repeats) for repeats in errors.values()]))
+
+
+def bounds(rows: Collection[Position], dtype: str, backends: Collection[str]) -> tuple[float, float]:
+    """The bounds on the mean error and on the worst. `dtype` is the narrowest that the package rounds to."""
     if dtype == "float32":
         return FP32_BOUND, FP32_BOUND
     errors = np.array([row.bf16_error for row in rows])
+    margin, worst_margin = FP8_MARGIN if dtype.startswith("float8") else MARGIN, WORST_MARGIN
     if dtype == "float16":
         errors *= FP16_SHARE if FP32_SUMS.issuperset(backends) else FP16_SUMS_SHARE
-    return (FP8_MARGIN if dtype.startswith("float8") else MARGIN) * rms(errors), WORST_MARGIN * float(errors.max())
+        worst_margin = FP16_WORST_MARGIN
+    return margin * float(errors.mean()), worst_margin * float(errors.max())

@@ -29,11 +29,14 @@ def test_a_gpus_probes_reach_every_program_and_compare_only_text_after_the_pictu
     flat = mock.Mock(embeds=False, logprobs=lambda tiles, prompt, rows, key: np.zeros((len(rows), 256)))
     with contextlib.closing(Runner(package, (prompter := Prompter(package)).tokenizer)) as runner:
         monkeypatch.setattr(runner.executor, "launch", launch := mock.Mock(wraps=runner.executor.launch))
+        positions = set()
         for probe in probes.make_probes(plan, prompter):
             shortest = min(length for one in probe.requests for length in one.lengths)
             assert (probe.prompt.features[shortest - 1 :] < 0).all()
             for case in reference._cases(probe, flat, None, plan.settings.generates):
                 runner.run_case(case)
+                positions.update(case.rows)
+    assert len(positions) >= 64
     launched = {(call.args[0].kind, call.args[0].size) for call in launch.call_args_list}
     assert launched == {(program.kind, program.size) for program in package.manifest.programs}
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from compile import steps
 from compile.pipeline import report
 from compile.verify.running import check
-from compile.verify.verdict import Position, bounds, distance
+from compile.verify.verdict import Position, bounds, distance, mean_error
 from tests.support import tiny
 from tests.support.faults import plant
 
@@ -95,6 +95,19 @@ def test_float16s_bound_admits_what_an_h200_measured_and_is_at_most_half_of_bflo
     rows = [Position(np.zeros(0), np.zeros(0), 0.032)]
     half, brain = (bounds(rows, dtype, {backend})[0] for dtype in ("float16", "bfloat16"))
     assert 1.5 * measured < half <= brain / 2
+
+
+def test_a_position_counts_once_however_many_rows_of_a_batch_ask_for_it():
+    batched, alone = (Position(np.zeros(0), np.zeros(0), 0.0) for _ in range(2))
+    assert mean_error({batched: [0.25, 0.75] * 128, alone: [0.1]}) == pytest.approx(0.3)
+
+
+def test_one_position_that_rounding_moves_far_fails_no_correct_bfloat16_package():
+    """On SmolVLM-256M, a position that erred by 0.09 in one run erred by 0.33 in another, where most err by 0.05."""
+    theirs, ours = ([0.05] * 38 + last for last in ([0.12, 0.09], [0.12, 0.33]))
+    rows = [Position(np.zeros(0), np.zeros(0), error) for error in theirs]
+    bound, worst_bound = bounds(rows, "bfloat16", {"eager"})
+    assert mean_error({row: [error] for row, error in zip(rows, ours, strict=True)}) < bound and max(ours) < worst_bound
 
 
 def test_one_tokens_error_counts_once_and_a_shift_of_all_counts_in_full():
