@@ -1,6 +1,5 @@
 """Reads frames and their true answers, from a subfolder for each choice or from a spreadsheet's CSV."""
 
-import codecs
 import csv
 import io
 import os
@@ -133,9 +132,12 @@ def _read_table(path: Path, questions: Sequence[str], log: Log) -> list[Frame]:
 
 def _read_rows(path: Path) -> list[Row]:
     """The rows that are not blank, all of one length."""
-    text = _decode(path)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f'{path} is not UTF-8 text. In the spreadsheet, save it as "CSV UTF-8".') from None
     delimiters = ",;\t"
-    if hint := re.match(r"sep=(.)\r?\n", text):  # For Excel, which does not show this line.
+    if hint := re.match(r"sep=(.)\n", text):  # For Excel, which does not show this line.
         delimiters, text = hint[1], text[hint.end() :]
 
     def split(delimiter: str) -> list[list[str]]:
@@ -151,21 +153,6 @@ def _read_rows(path: Path) -> list[Row]:
         raise InputError(f"{path} is not a CSV: {error}. {_LAYOUT}") from None
     width = max(map(len, table), default=0)
     return [(number, cells + [""] * (width - len(cells))) for number, cells in enumerate(table, 1) if any(cells)]
-
-
-def _decode(path: Path) -> str:
-    """Excel writes UTF-8 with a byte order mark, UTF-16 with one, or Windows' own code page."""
-    data = path.read_bytes()
-    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is a workbook or an archive. Save its sheet as CSV, or unpack it.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data:
-        raise InputError(f"{path} is not text. {_LAYOUT}")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
 
 
 def _names_picture(cell: str) -> bool:
