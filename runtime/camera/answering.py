@@ -74,18 +74,13 @@ class FramePipeline:
             return frame
         with self._pixels.share() as reserve:
             try:
-                answers = ask(frame.open(reserve), self._camera(frame)) if keyed else ask(frame.open(reserve))
+                picture = frame.open(reserve)
+                answers = ask(picture, Camera("watch", self._source.seconds(frame))) if keyed else ask(picture)
             except InputError as error:
                 if error.param != "image":  # The questions are at fault, so no other frame would do better.
                     raise
                 return damage_of(frame, error)
         return FrameResult(frame.number, frame.location, frame.time, max(0.0, time.time() - frame.time), answers)
-
-    def _camera(self, frame: Frame) -> Camera:
-        """A recording's key frame ages by its own time, or a second a picture, so that every run gives the same."""
-        if self._source.live:
-            return Camera("watch")
-        return Camera("watch", float(frame.location.get("position", frame.number)))
 
 
 def _decoded(frame: Frame | Damage) -> Frame | Damage:

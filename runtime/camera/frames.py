@@ -59,6 +59,15 @@ class Source:
     total: int | None = None
     """The number of frames to expect. A video's header may be wrong about it."""
 
+    def seconds(self, frame: Frame, interval: float = 0) -> float:
+        """The clock of alerts and key frames. A recording has its own, so that every run gives the same.
+
+        Pictures have none, so they count as `interval` apart, or one second.
+        """
+        if self.live:
+            return frame.arrival
+        return float(frame.location.get("position", frame.number * (interval or 1)))
+
 
 class Prefetcher(Generic[T]):
     """Runs an iterator ahead of its consumer, on a thread, through a queue of at most `capacity` items.

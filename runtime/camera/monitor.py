@@ -139,16 +139,10 @@ class Monitor:
         last = None
         for frame in frames:
             if isinstance(frame, Frame) and self._interval and "position" in frame.location:
-                if last == (slot := (self._seconds(frame) + _POSITION_ROUNDING) // self._interval):
+                if last == (slot := (self.source.seconds(frame) + _POSITION_ROUNDING) // self._interval):
                     continue
                 last = slot
             yield frame
-
-    def _seconds(self, frame: Frame) -> float:
-        """Pictures have no clock, so they count as one interval apart, or one second."""
-        if self.source.live:
-            return frame.arrival
-        return float(frame.location.get("position", frame.number * (self._interval or 1)))
 
     def _wait_for_frame(self) -> bool:
         """A source reports its own outages, but not that it is connected and yields nothing that can be answered."""
@@ -167,7 +161,8 @@ class Monitor:
             return frame
         self._due = max(self._due, frame.arrival) + self._interval
         # An HTTP client may name a camera of its own alike.
-        asked, camera = self.config.questions, Camera(f"site/{self.config.name}", self._seconds(frame))
+        camera = Camera(f"site/{self.config.name}", self.source.seconds(frame, self._interval))
+        asked = self.config.questions
         answers: dict[str, Answer] = {}
         try:
             messages = self.config.messages(frame.open())
@@ -189,7 +184,7 @@ class Monitor:
                 if interrupted:
                     alert.interrupt()
                 probability = answers[name].probabilities[alert.rule.choice]
-                if alert.update(probability, self._seconds(frame)):
+                if alert.update(probability, self.source.seconds(frame, self._interval)):
                     events.append(self._raise_event(name, alert, probability, frame))
             if frame.arrival > self._lost_at:
                 self._set_state("online", None)
