@@ -3,13 +3,13 @@
 import base64
 import contextlib
 import json
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 from playwright.sync_api import expect
 
 from tests.support.odd_pictures import orientation_tag, saved, scene
+from tests.support.services import running
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 PHOTO = saved(scene(), "JPEG", exif=orientation_tag(6))
@@ -86,9 +86,5 @@ def proxied(url, prefix):
         do_POST = do_GET
 
     upstream = httpx.Client(base_url=url, timeout=60, trust_env=False)
-    with upstream, ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.05,)).start()
-        try:
-            yield f"http://127.0.0.1:{proxy.server_port}{prefix}/", strays
-        finally:
-            proxy.shutdown()
+    with upstream, running(ThreadingHTTPServer, Proxy) as proxy:
+        yield f"http://{proxy.host}{prefix}/", strays

@@ -7,9 +7,8 @@ import re
 import select
 import socketserver
 import struct
-import threading
 
-from tests.support import clips
+from tests.support import clips, services
 
 LOGIN = "viewer:s3cret/p@ss"
 _RATE = 50
@@ -19,18 +18,10 @@ _SDP = "v=0\r\ns=Camera\r\nt=0 0\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/900
 @contextlib.contextmanager
 def camera(pixels):
     """Shows one picture for ever. Set `pixels` for the next connection, and `state` to up, down or silent."""
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Connection) as server:
-        server.pixels, server.state, server.methods = pixels, "up", []
-        server.host = f"127.0.0.1:{server.server_address[1]}"
+    with services.running(socketserver.ThreadingTCPServer, _Connection) as server:
+        server.pixels, server.methods = pixels, []
         server.url = f"rtsp://viewer:s3cret%2Fp%40ss@{server.host}/door"
-        thread = threading.Thread(target=server.serve_forever, args=(0.02,))
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.state = "down"
-            server.shutdown()
-            thread.join()
+        yield server
 
 
 class _Connection(socketserver.StreamRequestHandler):

@@ -161,12 +161,10 @@ class Publisher:
 
 
 @contextlib.contextmanager
-def web_server(pictures=()):
-    """A webhook that collects `events`, and a camera with /snapshot, /digest and /stream. `state` is up or down."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.pictures, server.state, server.events, server.requests = itertools.cycle(pictures), "up", [], 0
-        server.host = f"127.0.0.1:{server.server_port}"
-        server.url = f"http://{LOGIN}@{server.host}"
+def running(server_class, handler):
+    """A `socketserver` on a thread, with its `host`. Its `state` is up, and at the end down, which ends any stream."""
+    with server_class(("127.0.0.1", 0), handler) as server:
+        server.host, server.state = f"127.0.0.1:{server.server_address[1]}", "up"
         (thread := threading.Thread(target=server.serve_forever, args=(0.02,))).start()
         try:
             yield server
@@ -174,6 +172,15 @@ def web_server(pictures=()):
             server.state = "down"
             server.shutdown()
             thread.join()
+
+
+@contextlib.contextmanager
+def web_server(pictures=()):
+    """A webhook that collects `events`, and a camera with /snapshot, /digest and /stream. `state` is up or down."""
+    with running(http.server.ThreadingHTTPServer, _Handler) as server:
+        server.pictures, server.events, server.requests = itertools.cycle(pictures), [], 0
+        server.url = f"http://{LOGIN}@{server.host}"
+        yield server
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
