@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,14 +64,22 @@ def read_labels(source: Path, choices: Sequence[str] | None, questions: Sequence
 
 
 def match_choice(label: str, choices: Sequence[str]) -> str | None:
-    """The choice that a label stands for, whatever its case."""
-    folded = {choice.strip().casefold(): choice for choice in choices}
-    key = label.strip().casefold()
+    """The choice that a label stands for, whatever its case and spacing."""
+    folded, key = {_fold(choice): choice for choice in choices}, _fold(label)
     return label if label in choices else folded.get(key) or folded.get(_SYNONYMS.get(key, ""))
 
 
+def _tidy(text: str) -> str:
+    """What looks alike is alike: a pasted cell may have no-break spaces, and a Mac's folder decomposed accents."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _fold(text: str) -> str:
+    return _tidy(text).casefold()
+
+
 def _infer_choices(labels: Sequence[str]) -> list[str]:
-    spellings = {label.strip().casefold(): label.strip() for label in reversed(labels)}
+    spellings = {_fold(label): _tidy(label) for label in reversed(labels)}
     if spellings.keys() <= _SYNONYMS.keys():
         return ["yes", "no"]
     if len(spellings) == 1:
@@ -105,10 +114,10 @@ def _read_table(path: Path, questions: Sequence[str], log: Log) -> list[Frame]:
         raise InputError(f"No column of {path} names pictures, as frames/1.jpg does. {_LAYOUT}")
     files = counts.index(max(counts))
     start = next(n for n, (_, cells) in enumerate(rows) if _names_picture(cells[files]))
-    headings, rows = rows[start - 1][1] if start else [], rows[start:]
+    headings, rows = [(n, _fold(cell)) for _, cells in rows[:start] for n, cell in enumerate(cells)], rows[start:]
     filled = [column for column in columns if column != files and any(cells[column] for _, cells in rows)]
-    wanted = [name.strip().casefold() for name in (*questions, *_HEADINGS)]
-    named = [n for name in wanted for n, heading in enumerate(headings) if heading.casefold() == name and n != files]
+    wanted = [_fold(name) for name in (*questions, *_HEADINGS)]
+    named = [n for name in wanted for n, heading in headings if heading == name and n != files]
     if not named and len(filled) != 1:
         raise InputError(
             f"{path} has {len(filled)} columns beside its files. Put the answers in one that is headed 'label'."

@@ -36,6 +36,7 @@ def touch(root, *names):
         CLEAN.partition("\n")[2].encode("utf-8-sig"),
         "day/1.jpg, Yes ,,\n,,,\n\nday/café 2.JPG,NO",
         "Datei;Offen\nday/1.jpg;TRUE\nday/café 2.JPG;FALSE\n;\n",
+        "file,Is it\xa0open?,taken\n(path),(yes or no),(day)\nday/1.jpg,yes,5\nday/café 2.JPG,no,6\n",
         "1,day/1.jpg\n0,day/café 2.JPG\n",
         'Table 1\n,Note,Label,File\n0,"dark; wet,\nwindy",yes,day/1.jpg\n1,see 1.jpg,no,"day/café 2.JPG"\n',
         "file;score;Is it dark?;Is it open?\nday/1.jpg;0,5;no;yes\nday/café 2.JPG;0,25;yes;no\n",
@@ -55,6 +56,12 @@ def test_given_choices_keep_their_order_and_spelling(read):
         [("1.jpg", "1"), ("café 2.JPG", "0")],
     )
     assert read("day/1.jpg,true", ["No", "Yes"]) == (["No", "Yes"], [("1.jpg", "Yes")])
+
+
+def test_labels_that_look_alike_are_one_choice(read, tmp_path):
+    touch(tmp_path, "3.jpg")
+    choices, frames = read("day/1.jpg,cafe\u0301\xa0open\nday/café 2.JPG,Café  open\n3.jpg,shut\n")
+    assert choices == ["café open", "shut"] and [label for _, label in frames] == ["café open", "café open", "shut"]
 
 
 def test_blank_and_repeated_labels_are_reported(read):
