@@ -19,7 +19,7 @@ from runtime.camera.reconnecting import Owner
 from runtime.camera.site_file import CameraConfig, placed
 from runtime.camera.sources import open_source
 from runtime.core.protocol import Camera
-from runtime.errors import InputError, NumericError
+from runtime.errors import InputError, StillframeError
 from runtime.frontend.choices import group_by_view
 from runtime.frontend.frontend import Frontend
 from runtime.frontend.results import Answer
@@ -171,7 +171,9 @@ class Monitor:
                     questions = [asked[name].question for name in names]
                     given, _ = frontend.decide(messages, questions, camera=camera if keyed else None)
                     answers.update(zip(names, given, strict=True))
-        except (InputError, NumericError) as error:
+        except StillframeError as error:
+            if not frontend.core.healthy:  # Otherwise the engine goes on, and the next frame may do better.
+                raise
             return damage_of(frame, error)
         return frame, {name: answers[name] for name in asked}
 

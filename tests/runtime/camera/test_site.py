@@ -24,7 +24,7 @@ LAMP = {"lamp": {"ask": "Is the lamp on?", "alert": {"choice": "yes"}}}
 
 class LightMeter:
     def __init__(self):
-        self.core, self.turn = SimpleNamespace(failure=None), lambda camera: None
+        self.core, self.turn = SimpleNamespace(failure=None, healthy=True), lambda camera: None
         self.manifest = SimpleNamespace(device="cpu", limits=SimpleNamespace(cameras=0))
 
     def decide(self, messages, questions, **_):
@@ -179,6 +179,17 @@ def test_a_fault_in_one_camera_spares_the_others_and_one_in_the_engine_ends_the_
         with pytest.raises(StillframeError, match="The device failed"):
             list(results)
     assert "bad: error: It failed with KeyError" in "".join(logged)
+
+
+def test_a_frame_that_the_engine_fails_on_does_not_end_its_camera(watching, porch, meter, logged):
+    def fail_once(_):
+        meter.turn = lambda _: None
+        raise StillframeError("The engine failed on this request with MemoryError.")
+
+    meter.turn = fail_once
+    with watching({"porch": porch.camera}) as site:
+        until(lambda: states(site) != ["starting"])
+        assert states(site) == ["online"] and "MemoryError" in logged[0]
 
 
 def test_receivers_that_are_down_stall_nothing_and_lose_nothing_across_a_restart(watching, porch, tmp_path, logged):
