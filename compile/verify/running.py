@@ -63,6 +63,7 @@ def _shortest_prefix(executor: Executor, plan: Plan) -> int:
     if not (size := sizes[len(sizes) // 2]):
         return MIN_PREFIX
     inputs = {"rows": np.zeros(1), "end": np.full(size, size), "prefix_length": np.array([MIN_PREFIX])}
+    inputs["picks"] = np.zeros(1)  # The last request's may lie beyond a causal program's one row.
 
     def seconds(kind: str) -> float:
         launch = executor.launch(executor.programs[kind][size], inputs)
