@@ -1,22 +1,18 @@
 """Times each kernel of one request, and measures its error. This imports torch, and loads the package."""
 
-import contextlib
-import functools
 from dataclasses import dataclass, field
 
 import msgspec
 from torch.utils.flop_counter import FlopCounterMode
 
 from compile.assemble import read_built_settings
-from compile.backends.lowering import record_blocks
 from compile.bench.floor import product_rate, read_rates
 from compile.config.hardware import seconds_per_call
 from compile.config.plan import BLUEPRINT, Blueprint
 from compile.graph.blocks import empty, spec_of
 from compile.graph.operators import Operators
-from compile.verify.diagnose import WRITTEN, ComparingDevice, Comparison
+from compile.verify.diagnose import WRITTEN, Comparison, comparing
 from compile.verify.pictures import draw_picture
-from compile.verify.running import Runner
 from compile.verify.verdict import Case
 from runtime.core.protocol import Job, Query
 from runtime.frontend.messages import Message
@@ -65,8 +61,7 @@ def measure(package: Package, image: PictureSource | None, question: str) -> lis
 
     captured = all(kernel.backend != "eager" for kernel in package.manifest.kernels.values()) or not generates
     blueprint = msgspec.json.decode(package.path(BLUEPRINT).read_bytes(), type=Blueprint)
-    device = functools.partial(ComparingDevice, blocks=record_blocks(blueprint), observe=observe)
-    with contextlib.closing(Runner(package, prompter.tokenizer, device)) as runner:
+    with comparing(package, prompter.tokenizer, blueprint, observe) as runner:
         runner.run_case(Case(Job(tiles, [query]), [], generates))
     return list(found.values())
 

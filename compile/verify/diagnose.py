@@ -6,16 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
 from compile.backends.lowering import record_blocks
-from compile.config.plan import Plan
-from compile.graph.blocks import Block
+from compile.config.plan import Blueprint, Plan
+from compile.graph.blocks import Block, empty
 from compile.graph.operators import Dense, Matrix, Operators
 from compile.verify.running import Runner
 from compile.verify.verdict import Divergence, ReferenceOutputs
-from compile.weights.tensors import row_slices
+from compile.weights.tensors import Tensors, row_slices
 from runtime.device.backends import LoadedKernel
 from runtime.device.interface import Replay, Storage
 from runtime.device.torch_device import TorchDevice
@@ -24,6 +25,7 @@ from runtime.frontend.prompts import Prompter
 from runtime.package import columns as at
 from runtime.package.folder import Package
 from runtime.package.manifest import KEY_FRAMES, Call, Program, Spec
+from runtime.package.tokenizer import Tokenizer
 
 # The inputs that blocks write to.
 WRITTEN = ("cache.", "history", "latest", KEY_FRAMES)
@@ -58,19 +60,28 @@ class _WideningOperators(Operators):
         return torch.cat([functional.linear(x, matrix.weight[rows].to(x.dtype)) for rows in slices], 1)
 
 
-class ComparingDevice(TorchDevice):
-    """Runs without CUDA graphs, and passes every call's comparison to `observe`, which may raise to end the run."""
+class _ComparingDevice(TorchDevice):
+    """Runs without CUDA graphs, and passes every call's comparison to `observe`, which may raise to end the run.
 
-    def __init__(self, package: Package, blocks: Mapping[str, Block], observe: Callable[[Comparison], None]) -> None:
+    It reads each call's weights from disk, as a board has no room for the model beside torch and the FP32 values.
+    """
+
+    def __init__(
+        self, package: Package, weights: Tensors, blocks: Mapping[str, Block], observe: Callable[[Comparison], None]
+    ) -> None:
         super().__init__(package.manifest.device, package.manifest.ordinal)
         torch.backends.cuda.matmul.allow_tf32 = False
-        self._blocks, self._observe = blocks, observe
+        self._weights, self._blocks, self._observe = weights, blocks, observe
 
     def capture(self, programs: Sequence[Program], storage: Storage) -> list[Replay]:
-        weights = self.weights(storage)
+        weights = {name: empty(self._weights.spec(name), "meta") for name in self._weights}
         return [self.bind(program, storage, weights) for program in programs]
 
     def call(self, call: Call, kernel: LoadedKernel, inputs: list[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
+        inputs = [
+            self._weights.raw(name).to(self.kind, copy=True) if x.is_meta else x
+            for name, x in zip(call.inputs, inputs, strict=True)
+        ]
         block, run = self._blocks[call.kernel], functools.partial(super().call, call, kernel)
         definition = block.function(_WideningOperators())
         # The definition runs first, on copies of the state. It would otherwise hide a kernel that fails to write.
@@ -99,8 +110,17 @@ class ComparingDevice(TorchDevice):
         return outputs
 
 
+def comparing(
+    package: Package, tokenizer: Tokenizer, blueprint: Blueprint, observe: Callable[[Comparison], None]
+) -> contextlib.closing[Runner]:
+    """A runner that compares every call of a kernel with its block's definition."""
+    weights = Tensors(package.folder, package.manifest.weights)
+    device = functools.partial(_ComparingDevice, weights=weights, blocks=record_blocks(blueprint), observe=observe)
+    return contextlib.closing(Runner(Package(package.folder, replace(package.manifest, weights=())), tokenizer, device))
+
+
 def _matrices(block: Block) -> set[int]:
-    """The inputs that are a text model's unquantized matrices. The whole model is loaded, so none is widened whole."""
+    """The inputs that are a text model's unquantized matrices. An LM head is too large to widen whole."""
     owners = (block.owner.get_submodule(name.rpartition(".")[0]) for name in block.weights)
     return {n for n, owner in enumerate(owners, len(block.uses[0]) - len(block.weights)) if isinstance(owner, Dense)}
 
@@ -122,9 +142,8 @@ class _DivergedError(Exception):
 
 
 def diagnose(plan: Plan, expected: ReferenceOutputs) -> Divergence | None:
-    device = functools.partial(ComparingDevice, blocks=record_blocks(plan.blueprint), observe=_judge)
     package = Package.open(plan.package)
-    with contextlib.closing(Runner(package, Prompter(package).tokenizer, device)) as runner:
+    with comparing(package, Prompter(package).tokenizer, plan.blueprint, _judge) as runner:
         try:
             for case in expected.cases:
                 runner.run_case(case)

@@ -94,7 +94,7 @@ class TorchDevice:
         return _Event() if self._gpu else _Clock()
 
     def capture(self, programs: Sequence[Program], storage: Storage) -> list[Replay]:
-        weights = self.weights(storage)
+        weights = {name: _view(storage.pointers[name], spec) for name, spec in storage.weights.items()}
         runs = [self.bind(program, storage, weights) for program in programs]
         if not self._gpu:
             return runs  # A CPU has nothing to capture, and its first run is as fast as the rest.
@@ -125,9 +125,6 @@ class TorchDevice:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         return runs
-
-    def weights(self, storage: Storage) -> dict[str, torch.Tensor]:
-        return {name: _view(storage.pointers[name], spec) for name, spec in storage.weights.items()}
 
     def bind(self, program: Program, storage: Storage, weights: Mapping[str, torch.Tensor]) -> Replay:
         """A function that runs the program call by call. What is the same in every run is looked up now."""

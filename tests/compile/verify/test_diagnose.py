@@ -11,6 +11,7 @@ from compile.verify.diagnose import diagnose
 from compile.verify.pictures import draw_picture
 from compile.verify.verdict import Case, ReferenceOutputs
 from runtime.core.protocol import Job, Query
+from runtime.device import executor
 from runtime.frontend.messages import Message
 from runtime.frontend.prompts import Prompter
 from runtime.package.folder import Package
@@ -41,8 +42,10 @@ def plant(monkeypatch):
     return planted
 
 
-def test_correct_kernels_do_not_diverge(examine):
-    assert examine() is None
+def test_correct_kernels_do_not_diverge_and_the_model_is_never_loaded_whole(examine):
+    with mock.patch.object(executor, "load_weights", wraps=executor.load_weights) as load:
+        assert examine() is None
+    assert not load.call_args.args[2]
 
 
 @pytest.mark.parametrize("layer", [0, 2])
