@@ -27,8 +27,17 @@ _MAX_DEQUANTIZED = 128 << 20
 Kernel = Callable[..., Tensor]
 """Takes `flash`'s arguments but for the tiling. Only a masked one takes `indices`."""
 
-# Attention's query rows, keys, warps and stages. The small tilings suit FP32 and GPUs with little shared memory.
-TILINGS = [(128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 3), (64, 64, 4, 3), (64, 32, 4, 2)]
+# Attention's query rows, keys, warps, stages and most registers. A limit on those fits another program on a
+# multiprocessor, whose softmax then overlaps this one's products. The last suits FP32, and any GPU.
+TILINGS = [
+    (64, 128, 4, 2, 168),
+    (64, 64, 4, 3, 128),
+    (128, 64, 8, 3, 128),
+    (128, 64, 4, 3, 0),
+    (64, 64, 4, 2, 168),
+    (64, 64, 4, 3, 0),
+    (64, 32, 4, 2, 0),
+]
 
 # Another library costs the server memory and start-up time, so its kernel must be this much faster.
 LIBRARY_MARGIN = 1.1
@@ -303,7 +312,7 @@ def _flash_attention(q: Tensor, k: Tensor, v: Tensor, mask: list[Tensor], causal
 def candidates(shape: Attention, dtype: torch.dtype, fixed: bool, libraries: bool) -> dict[str, Kernel]:
     tilings = TILINGS[-1:] if dtype == torch.float32 else TILINGS
     found: dict[str, Kernel] = {
-        "Triton {}×{}, {} warps".format(*tiling): functools.partial(flash, tiling=list(tiling)) for tiling in tilings
+        f"Triton {list(tiling)}": functools.partial(flash, tiling=list(tiling)) for tiling in tilings
     }
     if libraries and not shape.masked and dtype != torch.float32:
         found["FlashAttention"] = _flash_attention

@@ -4,14 +4,13 @@ import fcntl
 import importlib.util
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import torch
 
+from compile.backends import inductor_patches as patches
 from compile.backends.cpu import CpuOperators, custom_op_options
 from compile.graph.blocks import Block
 from compile.graph.operators import Operators
@@ -42,28 +41,6 @@ def obstacle(device: str) -> str | None:
     return None
 
 
-@contextmanager
-def _arrays_always_declared() -> Iterator[None]:
-    """A patch for torch 2.11 to 2.14, which remembers where it declared a C array by the `id` of a short-lived object.
-
-    When another object takes that address, the C++ does not compile. So this keeps all of them alive. It is harmless
-    from 2.8 on.
-    """
-    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-
-    if not hasattr(CppWrapperCpu, "codegen_int_array_var"):
-        yield
-        return
-    declare, kept = CppWrapperCpu.codegen_int_array_var, []
-
-    def keeping(*arguments: Any, **keywords: Any) -> str:
-        kept.append((arguments, keywords))
-        return declare(*arguments, **keywords)
-
-    with mock.patch.object(CppWrapperCpu, "codegen_int_array_var", keeping):
-        yield
-
-
 def lower(block: Block, device: str, path: Path) -> str:
     if device != "cuda":
         compile_block(block, device, CpuOperators(block.rows), CPU_OPTIONS | custom_op_options(), path)
@@ -80,8 +57,12 @@ def compile_block(block: Block, device: str, ops: Operators, options: Mapping[st
 
     # Two builds that compile the same block at once share files in Inductor's cache, and one may package a half-written
     # file.
-    with Path(cache_dir(), f"stillframe-{block.name}.lock").open("w") as lock, _arrays_always_declared():
+    with Path(cache_dir(), f"stillframe-{block.name}.lock").open("w") as lock, ExitStack() as patched:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        patched.enter_context(patches.arrays_always_declared())
+        if device == "cuda":
+            patched.enter_context(patches.scratch_for_every_program())
+            patched.enter_context(patches.register_limits())
         exported = block.export(device, ops)
         aoti_compile_and_package(exported, package_path=str(path), inductor_configs={**OPTIONS, **options})
     torch.compiler.reset()

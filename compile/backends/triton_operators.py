@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from compile.backends.gpu import TILINGS, GpuOperators, stored_as
-from compile.backends.kernels import matmul
+from compile.backends.kernels import matmul, persistent
 from compile.backends.kernels.flash import flash
 from compile.config.buckets import FEW_ROWS, SOME_ROWS
-from compile.config.hardware import seconds_per_call
+from compile.config.hardware import multiprocessors, seconds_per_call
 from compile.graph.blocks import Block, empty, spec_of
 from compile.graph.operators import Dense, Matrix, Norm, Operators, Tree, rms_norm
 from compile.weights.matrices import Fp8Matrix, QuantizedMatrix
@@ -95,8 +95,7 @@ class TritonOperators(_Products, GpuOperators):
         self.remark = "; ".join(filter(None, [self.remark, *tuned]))
 
     def product(self, product: Product, x: Tensor, *arguments: Any) -> Tensor:
-        out: Tensor = matmul.matmul(x, *arguments, self._products[product], False)
-        return out
+        return _multiply(self._products[product], x, *arguments)
 
     def attend_rows(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, tree: Tree | None) -> Tensor:
         mask = [] if tree is None else [tree.prefix_length, tree.end, tree.prefix_keys, tree.prefix_values]
@@ -104,10 +103,24 @@ class TritonOperators(_Products, GpuOperators):
         return attended
 
 
+def _multiply(
+    tiling: list[int], x: Tensor, weight: Tensor, scales: Tensor | None, kind: str, group: int, *epilogue: Any
+) -> Tensor:
+    """A persistent kernel's tiling ends with its number of programs."""
+    out: Tensor = (
+        persistent.matmul(x, weight, *epilogue, tiling)
+        if len(tiling) == 6
+        else matmul.matmul(x, weight, scales, kind, group, *epilogue, tiling, False)
+    )
+    return out
+
+
 @functools.cache
 def _fastest_tiling(product: Product, x: Spec) -> list[int]:
     """Times them on random values, as zeros draw less power and would leave the clocks higher."""
     candidates = matmul.tilings(x.shape[0], product.kind, product.group, getattr(torch, x.dtype))
+    if product.kind == "plain" and (with_tma := persistent.tilings(empty(x, "meta"), multiprocessors())):
+        candidates = with_tma + candidates[-3:]  # The others' large tiles are always slower than these.
     if len(candidates) == 1:
         return candidates[0]
 
@@ -122,7 +135,5 @@ def _fastest_tiling(product: Product, x: Spec) -> list[int]:
     times = []
     for tiling in candidates:
         with suppress(Exception):  # Too much shared memory, or a tile that an older Triton refuses.
-            tiled: list[Any] = [*arguments, tiling]
-            run = functools.partial(matmul.launch, matmul.kernel, *tiled)
-            times.append((seconds_per_call(run, "cuda", 0.05), tiling))
+            times.append((seconds_per_call(functools.partial(_multiply, tiling, *arguments), "cuda", 0.05), tiling))
     return min(times, default=(0.0, candidates[-1]))[1]

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from compile.assemble import Assembler
-from compile.backends import cpu, eager, inductor
+from compile.backends import cpu, eager, inductor, inductor_patches
 from compile.config.overrides import read_settings
 from compile.graph.blocks import Recorder, block
 from compile.graph.operators import Operators
@@ -49,8 +49,35 @@ def every_piece_declares_its_array():
 
 def test_inductor_still_loses_the_declarations_of_arrays_and_the_patch_keeps_them():
     assert torch.__version__ < "2.11" or not every_piece_declares_its_array()
-    with inductor._arrays_always_declared():
+    with inductor_patches.arrays_always_declared():
         assert every_piece_declares_its_array()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="our kernels use no TMA there")
+def test_scratch_memory_grows_with_the_grid_once_and_torch_2_11_needs_the_patch_for_that():
+    from torch._inductor.codegen.common import TritonScratchWorkspace
+    from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
+
+    def factors():
+        lines, _ = CUDADeviceOpOverrides().cpp_scratch(0, TritonScratchWorkspace(256, lambda: "uint8"))
+        return "".join(lines).count("grid_0 * grid_1 * grid_2")
+
+    assert not torch.__version__.startswith("2.11") or factors() == 0
+    with inductor_patches.scratch_for_every_program():
+        assert factors() == 1
+
+
+def test_inductor_still_drops_a_limit_on_registers_and_the_patch_sets_it():
+    triton = pytest.importorskip("triton")
+    from torch._inductor.runtime.triton_heuristics import config_to_dict
+
+    from compile.backends.kernels import flash
+
+    assert "maxnreg" not in config_to_dict(triton.Config({}, maxnreg=128))
+    source = triton.compiler.ASTSource(flash.kernel, {}, {"REGISTERS": 128})
+    with mock.patch.object(triton, "compile") as compile_kernel, inductor_patches.register_limits():
+        triton.compile(source, target="any", options={"num_warps": 4})
+    compile_kernel.assert_called_once_with(source, "any", {"num_warps": 4, "maxnreg": 128})
 
 
 def test_inductor_has_the_options_and_entry_points_that_we_use():

@@ -55,6 +55,12 @@ def multiply(*arguments):
     return matmul.launch(matmul.kernel, *arguments)
 
 
+def multiply_with_tma(*arguments):
+    from compile.backends.kernels import persistent
+
+    return persistent.launch(persistent.persistent_kernel, *arguments)
+
+
 def project(x, *arguments):
     from compile.backends.kernels import linear
 

@@ -52,7 +52,7 @@ def kernel(  # type: ignore[no-untyped-def]
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, HEADS: tl.constexpr,
     GROUP: tl.constexpr, SCALE: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr, MASKED: tl.constexpr,
-    INDEXED: tl.constexpr, PREFIX: tl.constexpr,
+    INDEXED: tl.constexpr, PREFIX: tl.constexpr, REGISTERS: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS  # Under a causal mask the last rows take longest.
@@ -110,11 +110,13 @@ def launch(
 ) -> Tensor:
     """`mask` is empty, or [length] without `causal`. With it, [end] or [prefix length, end, prefix K, prefix V].
 
-    `tiling` is the rows and keys in a block, the warps and the pipeline's stages. With `indices`, the queries are those
-    tokens' alone.
+    `tiling` is the rows and keys in a block, the warps, the pipeline's stages, and a thread's most registers or 0.
+    With `indices`, the queries are those tokens' alone.
     """
     tokens, heads, width = q.shape
-    rows, keys, warps, stages = tiling
+    rows, keys, warps, stages, registers = tiling
+    # Inductor refuses the option, and `inductor_patches.register_limits` takes it from REGISTERS.
+    limit = {"maxnreg": registers} if registers and isinstance(function, triton.JITFunction) else {}
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     pointers = mask if len(mask) == 4 else [*(mask or [q]) * 2, q, q]  # The kernel reads only those that it needs.
     function[heads, (tokens + rows - 1) // rows](
@@ -122,7 +124,7 @@ def launch(
         Q_STRIDE=q.stride(0), K_STRIDE=k.stride(0), V_STRIDE=v.stride(0), HEADS=heads, GROUP=heads // k.shape[1],
         SCALE=math.log2(math.e) / math.sqrt(width), D=width, WIDTH=max(16, triton.next_power_of_2(width)),
         ROWS=rows, KEYS=keys, CAUSAL=causal, MASKED=bool(mask), INDEXED=indices is not None,
-        PREFIX=len(mask) == 4, num_warps=warps, num_stages=stages,
+        PREFIX=len(mask) == 4, REGISTERS=registers, num_warps=warps, num_stages=stages, **limit,
     )  # fmt: skip
     return out
 

@@ -37,18 +37,52 @@ def _dot(x, tile, y):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def place_tile(tile, down, ACROSS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Its row and column among the tiles."""
+    top, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
+    height = tl.minimum(down - top, BAND)
+    return top + within % height, within // height
+
+
+@triton.jit
+def sigmoid(x):  # type: ignore[no-untyped-def]
+    return tl.fdiv(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))
+
+
+@triton.jit
+def activate(y, ACTIVATION: tl.constexpr, APPROXIMATE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """GELU in its tanh form. APPROXIMATE takes the GPU's own tanh, which is as precise as FP16."""
+    if ACTIVATION == GELU:
+        inner = y * (0.7978845608028654 + 0.035677408136300125 * y * y)
+        if APPROXIMATE:
+            half = 0.5 * y
+            y = half + half * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, 1)
+        else:
+            y *= sigmoid(2 * inner)
+    return y
+
+
+@triton.jit
+def store_tile(  # type: ignore[no-untyped-def]
+    y, residual, out, tokens, outputs, rows, N: tl.constexpr, ADD: tl.constexpr
+):  # fmt: skip
+    at, valid = tokens[:, None] * N + outputs[None, :], (tokens[:, None] < rows) & (outputs[None, :] < N)
+    if ADD:
+        y += tl.load(residual + at, valid, 0.0).to(tl.float32)
+    tl.store(out + at, y.to(out.dtype.element_ty), valid)
+
+
+@triton.jit
 def kernel(  # type: ignore[no-untyped-def]
     x, weight, scales, bias, residual, out, rows,
     N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
-    BIAS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
+    BIAS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, APPROXIMATE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """N counts the outputs. Under SWIGLU the weight has as many rows for the gate, and then as many again."""
     WIDTH: tl.constexpr = BLOCK_N // 2 if ACTIVATION == SWIGLU else BLOCK_N
-    ACROSS: tl.constexpr = (N + WIDTH - 1) // WIDTH
-    top, within = tl.program_id(0) // (BAND * ACROSS) * BAND, tl.program_id(0) % (BAND * ACROSS)
-    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - top, BAND)
-    tokens, first = (top + within % height) * BLOCK_M + tl.arange(0, BLOCK_M), within // height * WIDTH
+    row, column = place_tile(tl.program_id(0), tl.cdiv(rows, BLOCK_M), (N + WIDTH - 1) // WIDTH)
+    tokens, first = row * BLOCK_M + tl.arange(0, BLOCK_M), column * WIDTH
     # A tile that overhangs reads the last row again, so the loop needs no mask. A gate lies beside its up projection.
     columns = tl.arange(0, BLOCK_N)
     if ACTIVATION == SWIGLU:
@@ -86,21 +120,10 @@ def kernel(  # type: ignore[no-untyped-def]
         y += tl.load(bias + lines).to(tl.float32)[None, :]
     if ACTIVATION == SWIGLU:
         gate, up = tl.split(tl.reshape(y, (BLOCK_M, WIDTH, 2)))
-        result = gate * _sigmoid(gate) * up
-    elif ACTIVATION == GELU:  # The tanh form, as (1 + tanh(u)) / 2 is sigmoid(2u).
-        result = y * _sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+        result = gate * sigmoid(gate) * up
     else:
-        result = y
-    outputs = first + tl.arange(0, WIDTH)
-    at, valid = tokens[:, None] * N + outputs[None, :], (tokens[:, None] < rows) & (outputs[None, :] < N)
-    if ADD:
-        result += tl.load(residual + at, valid, 0.0).to(tl.float32)
-    tl.store(out + at, result.to(out.dtype.element_ty), valid)
-
-
-@triton.jit
-def _sigmoid(x):  # type: ignore[no-untyped-def]
-    return tl.fdiv(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))
+        result = activate(y, ACTIVATION, APPROXIMATE)
+    store_tile(result, residual, out, tokens, first + tl.arange(0, WIDTH), rows, N, ADD)
 
 
 def launch(
@@ -114,6 +137,7 @@ def launch(
     function[((rows + block_m - 1) // block_m * -(-weight.shape[0] // block_n),)](
         x, weight, *optional, out, rows, N=n, K=k, KIND=KINDS.index(kind), GROUP=group,
         BIAS=bias is not None, ACTIVATION=ACTIVATIONS.index(activation), ADD=residual is not None,
+        APPROXIMATE=x.device.type != "cpu" and x.dtype != torch.float32,
         BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=block_k, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out

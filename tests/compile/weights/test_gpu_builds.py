@@ -80,6 +80,7 @@ def build_scorer(tmp_path, monkeypatch):
     tilings = matmul.tilings
     monkeypatch.setattr(matmul, "tilings", lambda *given: tilings(*given)[-1:])
     monkeypatch.setattr(gpu, "_fastest_tiling", lambda layer: layer.tilings()[-1])
+    monkeypatch.setattr("compile.backends.kernels.persistent.tilings", lambda *_: [])
     monkeypatch.setattr(gpu, "TILINGS", gpu.TILINGS[-1:])
     keys = ("device=cuda", "dtype=float16", "backend=triton", "shapes.text_tokens=384")
     return lambda source: tiny.build_inline(source, tmp_path / "package", *keys, reuse=True).folder

@@ -29,10 +29,10 @@ def test_vision_tokens_see_the_real_patches_and_no_padding(attend, tokens, lengt
     heads, mask = [2, 2, 2], [] if length is None else [integers(length)]
     qkv = random_values(tokens, heads, width)
     expected = Operators().attend_all(*qkv.split(heads, 1), *mask or [None])
-    torch.testing.assert_close(attend(qkv, heads, mask, False, [32, 16, 4, 2]), expected)
+    torch.testing.assert_close(attend(qkv, heads, mask, False, [32, 16, 4, 2, 0]), expected)
 
 
-@pytest.mark.parametrize("tiling", [[32, 16, 4, 2], [16, 32, 4, 2]])
+@pytest.mark.parametrize("tiling", [[32, 16, 4, 2, 0], [16, 32, 4, 2, 0]])
 def test_text_tokens_see_those_before_them_through_shared_key_heads(attend, tiling):
     heads = [4, 2, 2]
     qkv = random_values(77, heads, 32)
@@ -50,7 +50,7 @@ def test_a_tree_sees_its_ancestors_and_the_kept_prefix_but_no_stale_row(attend, 
         stale[kept:] = torch.nan
     end = integers(*[75] * 20, *[50] * 30, *[75] * 25, *range(76, 81))
     expected = Operators().attend_text(*qkv.split(heads, 1), Tree(end, *prefix, integers(kept)))
-    torch.testing.assert_close(attend(qkv, heads, [integers(kept), end, *prefix], True, [32, 16, 4, 2]), expected)
+    torch.testing.assert_close(attend(qkv, heads, [integers(kept), end, *prefix], True, [32, 16, 4, 2, 0]), expected)
 
 
 @pytest.mark.parametrize("tree", [False, True])
@@ -59,7 +59,7 @@ def test_chosen_rows_are_masked_by_their_place_in_the_sequence(attend, tree):
     qkv, prefix = random_values(80, heads, 16), [x.contiguous() for x in random_values(40, [2, 2], 16).split(2, 1)]
     end = integers(*[75] * 20, *[50] * 30, *[75] * 25, *range(76, 81))
     expected = Operators().attend_text(*qkv.split(heads, 1), Tree(end, *prefix, integers(19)) if tree else None)
-    found = attend(qkv, heads, [integers(19), end, *prefix] * tree, True, [32, 16, 4, 2], rows)
+    found = attend(qkv, heads, [integers(19), end, *prefix] * tree, True, [32, 16, 4, 2, 0], rows)
     torch.testing.assert_close(found, expected[rows])
 
 
@@ -68,7 +68,7 @@ def test_a_key_frames_changed_tokens_and_questions_see_their_ancestors(attend):
     qkv, nothing = random_values(80, heads, 16), torch.zeros(1, 2, 16)
     end = integers(*[75] * 45, *[60] * 15, *[75] * 15, *[0] * 5)
     expected = Operators().attend_text(*qkv.split(heads, 1), Tree(end, nothing, nothing, integers(0)))
-    torch.testing.assert_close(attend(qkv, heads, [end], True, [16, 16, 4, 2], rows), expected[rows])
+    torch.testing.assert_close(attend(qkv, heads, [end], True, [16, 16, 4, 2, 0], rows), expected[rows])
 
 
 @pytest.mark.parametrize(("causal", "width"), [(False, 64), (True, 128)])
@@ -76,5 +76,5 @@ def test_it_compiles_for_an_orin_within_its_shared_memory(causal, width):
     q = torch.empty(256, 16, width, dtype=torch.float16)
     mask = [integers(0), *[integers(0), q, q] * causal]
     assert (
-        flash.launch(triton_interpreter.ForOrin(flash.kernel), q, q, q, mask, causal, [128, 64, 8, 3]).shape == q.shape
+        flash.launch(triton_interpreter.ForOrin(flash.kernel), q, q, q, mask, causal, [128, 64, 8, 3, 0]).shape == q.shape
     )

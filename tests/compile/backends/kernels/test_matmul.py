@@ -47,6 +47,20 @@ def test_the_epilogue_follows_the_product_at_any_size(run, rows, outputs, inputs
     torch.testing.assert_close(found, y + residual, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="our kernels use no TMA there")
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(144, 128, 128), (81, 72, 40), (9, 136, 64)])
+@pytest.mark.parametrize("activation", matmul.ACTIVATIONS)
+def test_the_persistent_kernel_covers_whole_tiles_overhangs_and_a_tail(run, rows, outputs, inputs, activation):
+    gated = activation == "swiglu"
+    shapes = [(rows, inputs), (outputs << gated, inputs), (outputs << gated,), (rows, outputs)]
+    x, weight, bias, residual = (torch.randn(shape).half() / 2 for shape in shapes)
+    y = functional.linear(x.float(), weight.float(), bias.float())
+    if activation != "none":
+        y = functional.silu(y[:, :outputs]) * y[:, outputs:] if gated else functional.gelu(y, approximate="tanh")
+    found = run(triton_interpreter.multiply_with_tma, x, weight, bias, activation, residual, [64, 64, 32, 4, 3, 3])
+    torch.testing.assert_close(found.float(), y + residual, rtol=2e-3, atol=2e-3)
+
+
 @pytest.mark.parametrize(
     ("kind", "group"), [("int8", 128), ("int4", 32), ("int4", 128), ("fp8", 128), ("fp8_rows", 64)]
 )
