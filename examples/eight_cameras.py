@@ -52,7 +52,7 @@ def play(pipes: list[Path], ready: Event) -> None:
     encoder.width, encoder.height, encoder.pix_fmt, encoder.thread_count = WIDTH, HEIGHT, "yuv420p", 1
     encoder.framerate, encoder.time_base, encoder.bit_rate = Fraction(RATE), Fraction(1, RATE), BITS
     encoder.options = {"preset": "veryfast", "bf": "0", "sc_threshold": "0"}
-    packets = []
+    packets: list[bytes] = []
     for n, pixels in enumerate(scene()):
         frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
         frame.pts = n
