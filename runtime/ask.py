@@ -85,6 +85,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     asked = parser.parse_intermixed_args(arguments)
     if asked.file is None and _names_a_file(asked.question):
         parser.error(f"{asked.question} names a file. Put a question after it.")
+    if os.path.isfile(asked.question):  # noqa: PTH113
+        parser.error(f"{asked.question} names a file, where the question belongs. Give one file, and a question.")
     if asked.choices and (asked.max_tokens is not None or asked.temperature is not None):
         parser.error("--max-tokens and --temperature shape a free reply. Leave them out, or --choices.")
     if asked.no_list_choices and not asked.choices:

@@ -111,6 +111,13 @@ def test_a_region_needs_a_picture(run, capsys, file):
     assert "--region takes a picture" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_file_is_never_taken_for_the_question(run, frame, capsys, count):
+    with pytest.raises(SystemExit, match="2"):
+        run(*[frame] * count)
+    assert "names a file" in capsys.readouterr().err
+
+
 def test_what_needs_choices_is_refused_without_them(run, capsys):
     with pytest.raises(SystemExit, match="2"):
         run(QUESTION, "--no-list-choices")
