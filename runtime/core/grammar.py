@@ -26,7 +26,7 @@ _DEAD_END = "the model has no token that fits it here"
 # usual stack holds a chain of a few hundred `$ref`s. So schemas are bounded, and compiled on a stack that fits them.
 STACK_BYTES = 256 << 20
 _STACK_LOCK = threading.Lock()
-# Nothing can interrupt a compilation, and each may take a core and as much memory as its dry run was allowed.
+# Nothing can interrupt a compilation. Slow ones take one more thread, and as much memory as their dry run was allowed.
 MAX_COMPILATIONS = 2
 
 
@@ -38,13 +38,14 @@ class GrammarCompiler:
         self._vocabulary: _Vocabulary | None = None
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(MAX_COMPILATIONS, "stillframe-grammar")
+        self._slow_pool = ThreadPoolExecutor(1, "stillframe-slow-grammar")
 
     def compile(self, params: SamplingParams) -> "Future[list[Grammar]]":
         """A grammar for each reply. A slow schema holds up no step, and one cancelled before its turn never starts."""
         with _STACK_LOCK:  # The size is a setting of the whole process.
             usual = threading.stack_size(STACK_BYTES)
             try:
-                return self._pool.submit(self._compile, params)
+                return (self._slow_pool if params.slow_grammar else self._pool).submit(self._compile, params)
             finally:
                 threading.stack_size(usual)
 

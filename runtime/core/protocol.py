@@ -160,6 +160,8 @@ class SamplingParams(Struct, frozen=True):
     """With a schema too, the reply is either calls or that JSON."""
     n: int = 1
     """How many replies to sample from the one prompt. That at index i has the seed `seed + i`."""
+    slow_grammar: bool = False
+    """Whether its schema and tools take long to compile, so that no other request should wait behind them."""
 
     @property
     def has_grammar(self) -> bool:

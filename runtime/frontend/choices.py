@@ -26,6 +26,7 @@ MAX_CHOICE_TOKENS = 2**21
 MAX_QUERIES = 2**16
 LONG_QUERIES = 1024  # A request with more counts as long, since its thread waits until all are scored.
 MAX_CHARACTERS = 2**26  # Of all the questions' prompts together, since each is tokenized whole.
+_QUERY_BYTES = 1200  # Of its objects here, and of its result.
 # A model that may think would open its turn with that, and not with a choice.
 NO_THINKING = {"enable_thinking": False}
 
@@ -205,12 +206,14 @@ def _plan_queries(
 
     for index, question in enumerate(questions):
         lifecycle.check()
+        num_forks, spent_before = len(forks), spent
         owners.append(spellings(question.choices, encode))
         for tokens in owners[-1]:
             for n, token in enumerate(tokens):
                 forks.setdefault((index, tokens[:n]), set()).add(token)
         if len(forks) > MAX_QUERIES:
             raise InputError(too_many, "choices")
+        lifecycle.hold(_QUERY_BYTES * (len(forks) - num_forks) + 8 * (spent - spent_before))
     return owners, forks
 
 

@@ -18,7 +18,7 @@ from runtime.core.transport import start_core
 from runtime.errors import InputError, NumericError
 from runtime.frontend.choices import Question, Scores, decide
 from runtime.frontend.detokenizer import Detokenizer, thinking_after
-from runtime.frontend.lifecycle import Lifecycle, Tracker
+from runtime.frontend.lifecycle import REPLY_TOKEN_BYTES, Lifecycle, Tracker
 from runtime.frontend.limits import ContextError
 from runtime.frontend.messages import Message
 from runtime.frontend.options import Options, read_options
@@ -158,7 +158,7 @@ class Frontend:
     ) -> Future[Reply]:
         tokenizer, prompt_tokens, dtype = self.prompter.tokenizer, len(job.queries[0].prompt), self.manifest.dtype
         room = self.prompter.limit.room_for_reply(prompt_tokens)
-        schema, tools = self._schemas.check(options.response_format, options.tools, lifecycle)
+        schema, tools, slow = self._schemas.check(options.response_format, options.tools, lifecycle)
         no_calls = {tokenizer.controls[CALL]: _NEVER} if options.tools and not tools else {}
         params = replace(
             options.sampling,
@@ -169,16 +169,18 @@ class Frontend:
             schema=schema,
             tools=tools,
             thinking=thinking,
+            slow_grammar=slow,
         )
         texts = [Detokenizer(tokenizer, params, options.stop, options.skip_special_tokens, n) for n in range(params.n)]
         replies: dict[int, Reply] = {}
-        send = self.core.client.send
+        send, token_bytes = self.core.client.send, REPLY_TOKEN_BYTES * (1 + params.top_logprobs)
 
         def read(output: Output) -> Reply | None:
             if output.index in replies:  # It has met a stop string, and the core had not yet heard.
                 return None
             if not -np.inf < output.logprob < np.inf:
                 raise overflow(dtype)
+            lifecycle.hold(token_bytes)
             detokenizer = texts[output.index]
             usage = Usage(prompt_tokens, output.cached_tokens, len(detokenizer) + 1)
             delta = detokenizer.add(output.token, output.logprob, output.top_logprobs, usage)
@@ -193,6 +195,8 @@ class Frontend:
             return dataclasses.replace(replies[0], others=tuple(replies[n] for n in range(1, params.n)))
 
         future = self._submit(job, params, lifecycle, read)
+        if slow:
+            lifecycle.await_grammar(future)
         if not self.manifest.generates:  # It runs one request at a time, so more would only hold their pixels.
             wait_for(future)
         return future

@@ -23,6 +23,8 @@ _T = TypeVar("_T")
 MAX_STEP_SECONDS = 120
 # A list of more inputs counts as long, since its thread waits while the device works through it.
 LONG_TEXTS, LONG_PICTURES = 256, 8
+# What a request holds for a token of a reply, or one of its alternatives, with the JSON that describes it.
+REPLY_TOKEN_BYTES = 700
 
 
 class AbortedError(StillframeError):
@@ -65,6 +67,15 @@ class Lifecycle:
 
     def on_long(self) -> None:
         """Its preparation will take long, as a clip's does. This may raise to put it off."""
+
+    def on_slow_grammar(self, seconds: float) -> None:
+        """Compiling its schema may take this long. This may raise to put it off."""
+
+    def await_grammar(self, future: "Future[Any]") -> None:
+        """Its thread has sent the core a slow grammar, and may wait here until that has compiled or `future` ends."""
+
+    def hold(self, size: int) -> None:
+        """Its prompts, queries or replies keep so many more bytes, until it ends. This may raise to refuse it."""
 
     def on_prepared(self, size: int) -> None:
         """It is about to go to the core, with so many bytes of tiles. This may raise to refuse it."""

@@ -39,9 +39,12 @@ class TokenLimit(ABC):
         if count > MAX_TOKEN_CHARACTERS * self.text_tokens:
             raise self._too_long(f"The text has {count:,} characters", count // 3, param)
 
+    def looks_too_long(self, text: str) -> bool:
+        return len(text) > _USUAL_TOKEN_CHARACTERS * self.text_tokens
+
     def tokenizing(self, text: str) -> contextlib.AbstractContextManager[object]:
         """Texts that are almost surely too long take turns, since tokenizing takes hundreds of times their size."""
-        return _long_texts if len(text) > _USUAL_TOKEN_CHARACTERS * self.text_tokens else contextlib.nullcontext()
+        return _long_texts if self.looks_too_long(text) else contextlib.nullcontext()
 
     def check_choice(self, tokens: int) -> None:
         if tokens > self.text_tokens:

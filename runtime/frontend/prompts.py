@@ -3,6 +3,7 @@
 import bisect
 import math
 import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -54,7 +55,13 @@ class Prompter:
         lifecycle, media = lifecycle or Lifecycle(), self._list_media(conversations[0])
         kinds = [item.kind for item in media]
         processor = self.processor.with_options(media_kwargs, kinds)
-        texts = self._renderer.render(conversations, template_kwargs, lifecycle, tools)
+        texts = []
+        for text in self._renderer.render(conversations, template_kwargs, lifecycle, tools):
+            texts.append(text)
+            if len(conversations) > 1:  # They may all repeat one long text, which must be refused before they do.
+                if self.limit.looks_too_long(text):
+                    self.limit.check_prompt(len(self._encode(text, lifecycle)) - len(media), exact=not media)
+                lifecycle.hold(sys.getsizeof(text))
         if any([found.lastgroup for found in self._placeholder.finditer(text)] != kinds for text in texts):
             raise InputError(
                 f"The model's chat template has no place for a {'clip' if 'video' in kinds else 'picture'} there. "
@@ -108,7 +115,7 @@ class Prompter:
         """A prompt with no template. Its writer supplies one, so here a typed control token is that token."""
         if isinstance(prompt, str):
             self.limit.check_characters(len(prompt), "prompt")
-            (prompt,) = self._encode([check_text(prompt, "prompt")], Lifecycle())
+            prompt = self._encode(check_text(prompt, "prompt"), Lifecycle())
         if not isinstance(prompt, (list, tuple)) or not prompt:
             raise InputError("prompt must be text or a list of token ids, and not empty.", "prompt")
         self.limit.check_prompt(len(prompt), param="prompt")
@@ -158,21 +165,21 @@ class Prompter:
     def _join(
         self, texts: Sequence[str], pictures: Sequence[Picture], lifecycle: Lifecycle
     ) -> tuple[Sequence[Tile], list[Prompt]]:
-        picture = None
-        if pictures:
-            picture, texts = Picture.join(pictures), [self._mark_up(text, pictures) for text in texts]
-        encoded = self._encode(texts, lifecycle)
-        tiles = picture.tiles if picture else ()
-        self.limit.check_prompt(max(map(len, encoded)) - len(tiles), sum(map(len, tiles)))
-        return tiles, [self.place(ids, picture) for ids in encoded]
+        """The longest goes first, so that a refusal comes soon and names the room that is needed."""
+        picture = Picture.join(pictures) if pictures else None
+        tiles, prompts = picture.tiles if picture else (), {}
+        for n in sorted(range(len(texts)), key=lambda n: -len(texts[n])):
+            ids = self._encode(self._mark_up(texts[n], pictures) if pictures else texts[n], lifecycle)
+            self.limit.check_prompt(len(ids) - len(tiles), sum(map(len, tiles)))
+            prompts[n] = prompt = self.place(ids, picture)
+            if len(texts) > 1:
+                lifecycle.hold(prompt.ids.nbytes + prompt.features.nbytes + prompt.positions.nbytes)
+        return tiles, [prompts[n] for n in range(len(texts))]
 
-    def _encode(self, texts: Sequence[str], lifecycle: Lifecycle) -> list[list[int]]:
-        encoded = []
-        for text in texts:
-            with self.limit.tokenizing(text):
-                lifecycle.check()
-                encoded.append(self.tokenizer.encode(text))
-        return encoded
+    def _encode(self, text: str, lifecycle: Lifecycle) -> list[int]:
+        with self.limit.tokenizing(text):
+            lifecycle.check()
+            return self.tokenizer.encode(text)
 
     def _list_media(self, messages: Sequence[Message]) -> list[Media]:
         parts = [part for message in messages for part in message.parts if not isinstance(part, str)]
@@ -208,7 +215,7 @@ class Prompter:
             return {item: own[item].shrunk(tokens) for item in own if item.low_detail}
 
         if self.limit.counts_media:
-            text = max(map(len, self._encode(texts, lifecycle))) - len(media)
+            text = max(len(self._encode(each, lifecycle)) for each in texts) - len(media)
             if shrink:
                 taken = text + count({item: own[item] for item in own if not item.low_detail})
                 room = self.limit.room_for_clips(taken) // (2 if videos else 1)

@@ -1,14 +1,15 @@
 """Checks a request's schemas before they go to the core, where nothing could interrupt llguidance."""
 
+import enum
 import hashlib
 import json
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 from runtime.core.grammar import STACK_BYTES, refuse_schema
 from runtime.core.lark import grammar_sources
@@ -21,6 +22,8 @@ MAX_SCHEMA_OBJECTS = 5000
 MAX_SCHEMA_BYTES = 500_000
 MAX_CPU_SECONDS = 5
 MAX_MEMORY_BYTES = 2**30
+# A schema that takes more is slow, and must not hold up the others.
+QUICK_CPU_SECONDS = 0.1
 
 # A schema that is longer than this, or has a pattern, could take hours to compile, so it gets a dry run.
 _PLAIN_SCHEMA_BYTES = 4000
@@ -36,8 +39,8 @@ _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs"
 _CHECK_SECONDS = 0.05
 # The dry run's program. It imports nothing of ours, so that it starts in a moment.
 _DRY_RUN = """
-import os, resource, sys, threading
-seconds, memory, stack = map(int, sys.argv[1:4])
+import os, resource, signal, sys, threading
+seconds, memory, stack = float(sys.argv[1]), *map(int, sys.argv[2:4])
 sys.path[:] = sys.argv[4:]
 from llguidance import LLMatcher, LLTokenizer
 
@@ -47,43 +50,57 @@ def compile_grammar():
     os.write(1, b"compiled")
 
 grammars = sys.stdin.buffer.read().decode().split(chr(0))
-for kind, limit in {resource.RLIMIT_CPU: seconds, resource.RLIMIT_DATA: memory, resource.RLIMIT_CORE: 0}.items():
+for kind, limit in {resource.RLIMIT_DATA: memory, resource.RLIMIT_CORE: 0}.items():
     hard = resource.getrlimit(kind)[1]
     resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
 threading.stack_size(stack)
+signal.setitimer(signal.ITIMER_PROF, seconds)
 threading.Thread(target=compile_grammar).start()
 """
 
 
+class Checked(NamedTuple):
+    schema: str | None
+    tools: ToolParams | None
+    slow: bool
+
+
+class _Cost(enum.Enum):
+    QUICK = enum.auto()
+    NOT_QUICK = enum.auto()
+    """Its full dry run is yet to come."""
+    SLOW = enum.auto()
+    EXCESSIVE = enum.auto()
+
+
 class SchemaChecker:
-    """Thread-safe. Each grammar gets one dry run at most."""
+    """Thread-safe. A new grammar gets a short dry run, and only one that outlasts it waits its turn for a full one."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[bytes, bool] = {}
+        self._costs: dict[bytes, _Cost] = {}
+        spare = min(memory.available_bytes(), memory.data_headroom())
         # The stack is counted whole, though a schema uses little of it.
-        self._memory = min(MAX_MEMORY_BYTES, STACK_BYTES + max(memory.available_bytes() // 8, _LEAST_MEMORY_BYTES))
-        self._children = threading.Semaphore(2 if self._memory == MAX_MEMORY_BYTES else 1)
+        self._memory = min(MAX_MEMORY_BYTES, STACK_BYTES + max(spare // 8, _LEAST_MEMORY_BYTES))
+        self._short_run, self._full_run = threading.Lock(), threading.Lock()
 
-    def check(
-        self, response_format: Mapping[str, Any] | None, tools: Tools | None, lifecycle: Lifecycle
-    ) -> tuple[str | None, ToolParams | None]:
+    def check(self, response_format: Mapping[str, Any] | None, tools: Tools | None, lifecycle: Lifecycle) -> Checked:
         """The reply's schema and its possible calls, if they are within the limits. They have passed `read_options`."""
-        schema = calls = None
+        schema, calls, slow = None, None, False
         if response_format:
             named = response_format["type"] == "json_schema"
             schema = _written(response_format["json_schema"]["schema"] if named else {"type": "object"})
-            self._check_cost([schema], None, lifecycle)
+            slow = self._check_cost([schema], None, lifecycle)
         if tools and tools.callable:
             functions = tuple(
                 Function(each["name"], _written(parameters_of(each), "tools", each["name"]), bool(each.get("strict")))
                 for each in tools.callable
             )
             calls = ToolParams(functions, tools.required, tools.parallel)
-            self._check_cost([each.schema for each in functions], calls, lifecycle)
-        return None if calls and calls.required else schema, calls
+            slow |= self._check_cost([each.schema for each in functions], calls, lifecycle)
+        return Checked(None if calls and calls.required else schema, calls, slow)
 
-    def _check_cost(self, schemas: Sequence[str], calls: ToolParams | None, lifecycle: Lifecycle) -> None:
-        """Of one `response_format`, or of all tools together."""
+    def _check_cost(self, schemas: Sequence[str], calls: ToolParams | None, lifecycle: Lifecycle) -> bool:
+        """Of one `response_format`, or of all tools together. True if it is slow."""
         param = "tools" if calls else "response_format"
         if (size := sum(map(len, schemas))) > MAX_SCHEMA_BYTES:
             raise refuse_schema(f"it takes {size:,} bytes, and the most is {MAX_SCHEMA_BYTES:,}", param)
@@ -92,20 +109,46 @@ class SchemaChecker:
         if len(objects) > MAX_SCHEMA_OBJECTS:
             raise refuse_schema(f"it holds {len(objects):,} objects, and the most is {MAX_SCHEMA_OBJECTS:,}", param)
         if size <= _PLAIN_SCHEMA_BYTES and not any('"pattern' in schema for schema in schemas):
-            return
-        if not self._compiles("\0".join(grammar_sources(None if calls else schemas[0], calls)).encode(), lifecycle):
+            return False
+        cost = self._cost("\0".join(grammar_sources(None if calls else schemas[0], calls)).encode(), lifecycle)
+        if cost is _Cost.EXCESSIVE:
             cause = f"it takes more than {MAX_CPU_SECONDS} s or {self._memory / 2**30:.2g} GiB to compile"
             raise refuse_schema(cause, param)
+        return cost is _Cost.SLOW
 
-    def _compiles(self, grammar: bytes, lifecycle: Lifecycle) -> bool:
+    def _cost(self, grammar: bytes, lifecycle: Lifecycle) -> _Cost:
         key = hashlib.sha256(grammar).digest()
-        if (verdict := self._verdicts.get(key)) is None:
-            with self._children:
-                verdict = _dry_run(grammar, self._memory, lifecycle)
-            if len(self._verdicts) >= _REMEMBERED:
-                self._verdicts.clear()
-            self._verdicts[key] = verdict
-        return verdict
+
+        def known() -> _Cost | None:
+            return self._costs.get(key)
+
+        def dry_run(seconds: float, passed: _Cost, failed: _Cost) -> _Cost:
+            cost = passed if _dry_run(grammar, seconds, self._memory, lifecycle) else failed
+            if len(self._costs) >= _REMEMBERED:
+                self._costs.clear()
+            self._costs[key] = cost
+            return cost
+
+        if not (cost := known()):
+            with _taking(self._short_run, lifecycle):
+                cost = known() or dry_run(QUICK_CPU_SECONDS, _Cost.QUICK, _Cost.NOT_QUICK)
+        if cost in (_Cost.NOT_QUICK, _Cost.SLOW):
+            lifecycle.on_slow_grammar(2 * MAX_CPU_SECONDS)  # For its dry run, and again in the core.
+        if cost is _Cost.NOT_QUICK:
+            with _taking(self._full_run, lifecycle):
+                if (cost := known() or cost) is _Cost.NOT_QUICK:
+                    cost = dry_run(MAX_CPU_SECONDS, _Cost.SLOW, _Cost.EXCESSIVE)
+        return cost
+
+
+@contextmanager
+def _taking(lock: threading.Lock, lifecycle: Lifecycle) -> Iterator[None]:
+    while not lock.acquire(timeout=_CHECK_SECONDS):
+        lifecycle.check()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _written(schema: Mapping[str, Any], param: str = "response_format", tool: str = "") -> str:
@@ -137,9 +180,9 @@ def _within_range(schema: Any) -> Any:
     return result
 
 
-def _dry_run(grammar: bytes, room: int, lifecycle: Lifecycle) -> bool:
+def _dry_run(grammar: bytes, seconds: float, room: int, lifecycle: Lifecycle) -> bool:
     """Whether a child process ends its compilation within the limits, be it with an error."""
-    limits = map(str, (MAX_CPU_SECONDS, room, STACK_BYTES))
+    limits = map(str, (seconds, room, STACK_BYTES))
     command = [sys.executable, "-I", "-S", "-c", _DRY_RUN, *limits, *sys.path]
     with tempfile.TemporaryFile() as source:
         source.write(grammar)

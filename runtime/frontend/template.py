@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -41,7 +41,11 @@ class Template:
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         functions = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        self._template = environment.from_string(source, globals={**tokens, **functions})
+        tree = environment.parse(source)
+        self.literals = [node.data for node in tree.find_all(nodes.TemplateData)]
+        """The texts that it may write, as against its code and comments."""
+        self.literals += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+        self._template = environment.from_string(tree, globals={**tokens, **functions})
         self.own_names = {*self._template.globals, "messages", "add_generation_prompt", "tools", "documents"}
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] = {}) -> str:
@@ -68,7 +72,7 @@ def load_tokenizer(package: Package) -> Tokenizer:
 def reserved_text(source: str, model: Model) -> str:
     """Holds every token that the template writes. It is also rendered, as it may join a token from parts."""
     placeholders, template = processor_of(model).placeholders, Template(source, model.template_tokens)
-    texts = [source, *model.template_tokens.values(), *placeholders.values(), END_THINK * (THINK in source)]
+    texts = [*template.literals, *model.template_tokens.values(), *placeholders.values(), END_THINK * (THINK in source)]
 
     def turn(role: str) -> dict[str, Any]:
         media = [{"type": kind} for kind in placeholders if role == "user"]
@@ -103,25 +107,27 @@ class Renderer:
         template_kwargs: Mapping[str, Any],
         lifecycle: Lifecycle,
         tools: Sequence[Mapping[str, Any]] = (),
-    ) -> list[str]:
+    ) -> Iterator[str]:
         """Each conversation's text, with the template's placeholder for each picture and clip."""
-        variables, texts = self._variables(template_kwargs), []
+        variables = self._variables(template_kwargs)
         if tools:
             variables["tools"] = self._json(tools, "tools")
         if not self.calls_tools and any(message.role == "tool" or message.tool_fields for message in conversations[0]):
             raise InputError(f"{NO_TOOLS} Remove the tool calls and their results from the messages.", "messages")
-        for messages in conversations:
-            lifecycle.check()
-            texts.append(self._render(messages, variables))
+        lifecycle.check()
+        first = self._render(conversations[0], variables)
         # Qwen3-VL's template drops a system message after the first message, without a word.
         others = [message for n, message in enumerate(conversations[0]) if not n or message.role != "system"]
-        if len(others) < len(conversations[0]) and self._render(others, variables) == texts[0]:
+        if len(others) < len(conversations[0]) and self._render(others, variables) == first:
             raise InputError(
                 "The model's chat template would drop a system message that is not the first message. "
                 "Put all system text in the first.",
                 "messages",
             )
-        return texts
+        yield first
+        for messages in conversations[1:]:
+            lifecycle.check()
+            yield self._render(messages, variables)
 
     def _writes_calls(self) -> bool:
         call = {"type": "function", "function": {"name": "called", "arguments": {"room": 1}}}

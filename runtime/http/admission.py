@@ -140,6 +140,7 @@ class Admission:
             "wait": f"this request would not start within {settings.max_wait:g} s (--max-wait)",
             "deadline": f"this request did not start within {settings.max_wait:g} s (--max-wait)",
             "fetches": "it is fetching as much media as it can",
+            "memory": "other requests' prompts and replies fill its spare memory",
         }[reason]
         with self._lock:
             wait = self._wait()

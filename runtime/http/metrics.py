@@ -19,7 +19,7 @@ from runtime.package.manifest import VISION_PROGRAMS, Manifest
 
 # From a large GPU's milliseconds to a CPU's minutes.
 _SECONDS = (0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 5, 10, 20, 30, 60, 120, 300)
-_REASONS = ("wait", "queue_requests", "queue_bytes", "deadline", "fetches", "draining", "api_key")
+_REASONS = ("wait", "queue_requests", "queue_bytes", "deadline", "fetches", "memory", "draining", "api_key")
 
 
 @dataclass

@@ -6,6 +6,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
 
 from runtime.errors import InputError
 from runtime.frontend.lifecycle import Lifecycle
@@ -34,7 +36,10 @@ class Ticket(Lifecycle):
         self.prepared_at: float | None = None
         self.started_at: float | None = None
         self.pixel_share: Reserve | None = None
+        self.token_share: Callable[[int], bool] | None = None
         self.enter_lane: Callable[[], None] | None = None
+        self._compiled: threading.Event | None = None
+        self._patience = max_wait
         self._long = self._set_aside = False
         self._paused_at: float | None = None
         self._decoding_at: float | None = None
@@ -50,12 +55,12 @@ class Ticket(Lifecycle):
     def deadline(self) -> float | None:
         if self._max_wait == math.inf or self.started_at is not None:
             return None
-        return self.waiting_since + self._max_wait
+        return self.waiting_since + self._patience
 
     @property
     def seconds_left(self) -> float:
         now = next((at for at in (self._paused_at, self._decoding_at) if at is not None), self._clock())
-        return self.waiting_since + self._max_wait - now
+        return self.waiting_since + self._patience - now
 
     def grow(self, size: int) -> None:
         """Counts a body of unstated length, or fetched media, as it arrives."""
@@ -87,6 +92,7 @@ class Ticket(Lifecycle):
     def follower(self) -> "Ticket":
         """A place for one more prompt of this request. It has no deadline, and others must wait behind it."""
         ticket = Ticket(self._admission, 0, math.inf, self._clock)
+        ticket.token_share = self.token_share
         ticket.received()
         return ticket
 
@@ -131,6 +137,25 @@ class Ticket(Lifecycle):
             self._leave_forecast()
             if self.enter_lane:
                 self.enter_lane()
+
+    def on_slow_grammar(self, seconds: float) -> None:
+        """An idle server would take that time too, so it puts the deadline off."""
+        self._compiled, self._patience = threading.Event(), self._max_wait + seconds
+        self.on_long()
+
+    def await_grammar(self, future: "Future[Any]") -> None:
+        """It keeps its turn in the long lane meanwhile, so that slow grammars cannot fill the queue."""
+        if compiled := self._compiled:
+            future.add_done_callback(lambda _: compiled.set())
+            compiled.wait()
+
+    def on_accepted(self) -> None:
+        if self._compiled:
+            self._compiled.set()
+
+    def hold(self, size: int) -> None:
+        if self.token_share and not self.token_share(size):
+            raise self.refusal("memory")
 
     def on_prepared(self, size: int) -> None:
         if self.prepared_at is None:  # Many queries go to the core in several batches.

@@ -13,10 +13,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from starlette.responses import Response
 
 from runtime.frontend.frontend import Frontend
+from runtime.frontend.lifecycle import REPLY_TOKEN_BYTES
 from runtime.frontend.messages import Fetch
 from runtime.http.admission import ALLOWANCE, Admission
 from runtime.http.body import check_values
-from runtime.http.capacity import Capacity
+from runtime.http.capacity import Capacity, TokenBudget
 from runtime.http.embeddings import Vectors
 from runtime.http.errors import ApiError, explain
 from runtime.http.fetching import Fetcher, read_host
@@ -58,6 +59,7 @@ class EngineService(Service):
         self._cores, self._fetches = threading.Semaphore(workers), threading.Semaphore(MAX_FETCHES)
         self._lane = LongLane(workers, ALLOWANCE * settings.max_wait)
         self._pixels = PixelBudget(capacity.pixels)
+        self._tokens = TokenBudget(capacity.tokens, REPLY_TOKEN_BYTES * frontend.prompter.limit.max_model_len)
         self._values_room = capacity.values // workers
         self._hosts = frozenset(map(read_host, settings.allow_media_host))
         self._recorded_cpu = 0.0
@@ -125,11 +127,15 @@ class EngineService(Service):
         """The body, its turns, the worker and the room for pixels are all given back when the work ends."""
         body, turns, ticket = exchange.take_body(), exchange.upload.pop_all(), exchange.ticket
         ticket.enter_lane = functools.partial(self._lane.enter, ticket, turns)
+        self._tokens.open(key := object())
+        exchange.cleanup.callback(self._tokens.close, key)
+        ticket.token_share = functools.partial(self._tokens.add, key)
         attempt = functools.partial(self._work, handler, body, [], relay)
         work = self._workers.submit(attempt)
         try:
             while isinstance(answer := await asyncio.wrap_future(work), Future):
                 exchange.usages.clear()
+                self._tokens.open(key)
                 await asyncio.wrap_future(answer)
                 work = self._workers.submit(attempt)
         finally:

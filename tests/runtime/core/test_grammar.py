@@ -65,8 +65,9 @@ def chain(length):
 class Grammars(GrammarCompiler):
     def start(self, response_format, thinking, **options):
         """As a front end and then the core take it."""
-        schema, tools = SchemaChecker().check(response_format, read_tools(options), Lifecycle())
-        return self.compile(SamplingParams(schema=schema, tools=tools, thinking=thinking)).result()[0]
+        schema, tools, slow = SchemaChecker().check(response_format, read_tools(options), Lifecycle())
+        params = SamplingParams(schema=schema, tools=tools, thinking=thinking, slow_grammar=slow)
+        return self.compile(params).result()[0]
 
 
 @pytest.fixture(scope="module")

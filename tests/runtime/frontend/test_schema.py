@@ -46,6 +46,16 @@ def test_a_value_that_only_looks_like_a_bound_is_kept():
     assert json.loads(checked(schema)) == schema
 
 
+@pytest.mark.parametrize(("seconds", "slow"), [(5, False), (1e-3, True)])
+def test_a_schema_is_slow_if_it_outlasts_its_short_dry_run(monkeypatch, seconds, slow):
+    monkeypatch.setattr("runtime.frontend.schema.QUICK_CPU_SECONDS", seconds)
+    schema = {"type": "string", "allOf": [{"pattern": f"a{n}"} for n in range(16)]}
+    assert (
+        SchemaChecker().check({"type": "json_schema", "json_schema": {"schema": schema}}, None, Lifecycle()).slow
+        == slow
+    )
+
+
 def test_a_tool_that_would_take_hours_is_refused_even_behind_one_that_ends_the_first_grammar_early(monkeypatch):
     monkeypatch.setattr("runtime.frontend.schema.MAX_CPU_SECONDS", 1)
     slow = {"type": "string", "allOf": [{"pattern": f"a{n}"} for n in range(40)]}

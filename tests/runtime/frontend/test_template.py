@@ -110,6 +110,14 @@ def test_an_added_token_may_be_typed_unless_the_template_writes_it(text_prompter
     assert prompt.ids[-1:].tolist() == prompter.encode_choice("<LOC_12>") == [tokenizer.size - 1]
 
 
+def test_an_added_token_that_is_only_in_the_templates_code_or_comments_may_be_typed(text_prompter):
+    prompter = text_prompter(
+        template="{# Places are <LOC_12>. #}{{ messages[0].content }}", ordinary=["[0]", "<LOC_12>"]
+    )
+    _, (prompt,) = prompter.build([parse_messages(user("[0]<LOC_12>"))])
+    assert prompt.ids.tolist() == [prompter.tokenizer.size - 2, prompter.tokenizer.size - 1]
+
+
 @pytest.mark.parametrize(
     ("variables", "end"),
     [({}, "*\n"), ({"enable_thinking": True}, "*\n"), ({"enable_thinking": False}, "*\n\n*\n\n")],

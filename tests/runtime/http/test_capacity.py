@@ -3,11 +3,15 @@
 import contextlib
 import json
 import random
+import re
 import resource
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,14 +19,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from runtime.errors import InputError
 from runtime.frontend.choices import Question, Scores, decide
 from runtime.frontend.messages import parse_messages
 from runtime.http import body, workers
-from runtime.http.capacity import Capacity
+from runtime.http.capacity import Capacity, TokenBudget
 from runtime.platform import memory
+from tests.support.clips import clip, moving
 from tests.support.odd_pictures import data_url, saved, scene
 from tests.support.replies import until
-from tests.support.serving import CHAT, HELLO, ROOT, connected, figures, uploading
+from tests.support.serving import CHAT, HELLO, ROOT, connected, figures, settled, started, uploading
 
 MIB = 2**20
 
@@ -64,6 +70,106 @@ def test_a_boards_queue_takes_a_quarter_of_its_memory(board, monkeypatch):
         until(lambda: figures(board)["queue_requests",] == 8)
         with uploading(board.base_url, 8 * MIB) as last:
             assert b"fill 64 MiB" in last.getresponse().read()
+
+
+def questions(count, choices):
+    options = [{"value": f"item {n}"} for n in range(choices)]
+    return {
+        "input": "A porch.",
+        "questions": [{"type": "choice", "instructions": "Which?", "choices": options}] * count,
+    }
+
+
+DETAILED = {"ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+
+
+@pytest.mark.parametrize(
+    ("route", "sent"),
+    [
+        (CHAT, HELLO | DETAILED | {"n": 4, "max_tokens": 20}),
+        ("/v1/completions", {"prompt": [[1]] * 4, "max_tokens": 20, "logprobs": 20, "ignore_eos": True}),
+        ("/v1/decisions", questions(40, 10)),
+        ("/v1/rerank", {"query": "7" * 500, "documents": ["A cat."] * 100}),
+    ],
+    ids=["replies", "prompts", "queries", "documents"],
+)
+def test_what_a_small_body_multiplies_is_bounded_and_given_back(chat_server, monkeypatch, route, sent):
+    monkeypatch.setattr(Capacity, "tokens", 100_000)
+    with connected(chat_server.frontend) as raw:
+        refused = raw.post(route, json=sent)
+        assert refused.status_code == 400 and "this server can spare for them" in refused.text
+        settled(raw)
+        assert raw.post(CHAT, json=HELLO | DETAILED | {"max_tokens": 52}).status_code == 200  # Over an ordinary one's.
+
+
+def test_requests_share_the_room_for_tokens_and_an_ordinary_one_needs_none():
+    budget = TokenBudget(100, ordinary=10)
+    for request in "abc":
+        budget.open(request)
+    assert budget.add("a", 110) and budget.add("b", 10) and not budget.add("c", 11) and budget.add("b", 0)
+    budget.close("a")
+    assert budget.add("a", 500) and budget.add("c", 99)  # A request's thread may outlast it.
+    with pytest.raises(InputError, match="can spare"):
+        budget.add("c", 1)
+
+
+@pytest.mark.parametrize("length", [2000, 20_000])
+def test_a_query_that_is_too_long_is_tokenized_for_one_document_and_not_for_each(chat_server, length):
+    tokenizer = chat_server.frontend.prompter.tokenizer
+    with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
+        refused = chat_server.raw.post("/v1/rerank", json={"query": "7" * length, "documents": ["A cat."] * 200})
+    assert refused.status_code == 400 and "shapes.context" in refused.text and encode.call_count == 2
+
+
+CAP = 256 * MIB
+# Once the model has loaded, the process may take only so much more.
+CAPPED = f"""
+import psutil, resource
+from runtime import serve
+load = serve.Frontend
+
+def load_and_cap(package):
+    frontend = load(package)
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + {CAP},) * 2)
+    return frontend
+
+serve.Frontend = load_and_cap
+serve.main()
+"""
+
+
+@pytest.mark.slow
+def test_under_a_memory_cap_every_kind_of_load_at_once_is_answered_or_refused_within_it(chat_package, tmp_path):
+    video = {"type": "video_url", "video_url": {"url": data_url(clip(moving(8, 1920, 1080)))}}
+    loads = [
+        (CHAT, showing(saved(scene(3840, 2160), "JPEG")), 200),
+        (CHAT, showing(saved(Image.new("RGBA", (3600, 2700)))), 200),
+        (CHAT, showing(saved(Image.new("RGB", (8000, 8000)), "WEBP")), 400),
+        (CHAT, {"messages": [{"role": "user", "content": [video]}]}, 200),
+        (CHAT, HELLO | {"unknown": "a" * 7 * MIB}, 200),
+        (CHAT, {"messages": [{"role": "user", "content": ""}] * 200_000}, 400),
+        (CHAT, HELLO | DETAILED | {"n": 128, "max_tokens": 1000}, 400),
+        ("/v1/decisions", questions(400, 150), 400),
+        ("/v1/decisions", questions(400, 2) | {"input": "7" * 120_000}, 400),
+        ("/v1/rerank", {"query": "7" * 120_000, "documents": ["A cat."] * 1000}, 400),
+        (CHAT, HELLO, 200),
+    ]
+
+    def post(load):
+        route, sent, status = load
+        response = raw.post(route, content=json.dumps({"max_tokens": 2} | sent), timeout=300)
+        assert response.status_code in (status, 429) and "this process can have" not in response.text, response.text
+        return response.status_code
+
+    def resident():
+        return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]) * 1024
+
+    with started(["-c", CAPPED], chat_package, tmp_path) as (server, raw), ThreadPoolExecutor(44) as pool:
+        idle, peaks = resident(), []
+        answers = [pool.submit(post, load) for load in loads * 4]
+        until(lambda: (peaks.append(resident()), all(each.done() for each in answers))[1], 600)
+        assert 200 in [each.result() for each in answers] and max(peaks) - idle < CAP
+        assert [post(load) for load in loads] == [status for _, _, status in loads]
 
 
 def test_front_ends_divide_the_spare_memory(monkeypatch):

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtime.frontend import choices, lifecycle, prompts
+from runtime.core import grammar
+from runtime.frontend import choices, lifecycle, prompts, schema
 from runtime.http import workers
 from runtime.http.admission import Admission
 from runtime.http.errors import ApiError
@@ -18,7 +19,7 @@ from runtime.media import pictures, video
 from tests.support.clips import clip, moving
 from tests.support.odd_pictures import data_url, saved, scene
 from tests.support.replies import until
-from tests.support.serving import CHAT, connected, figures, sent, settled, slow_host
+from tests.support.serving import CHAT, HELLO, connected, figures, sent, settled, slow_host
 
 CLIP_PIXELS = 3 * 96 * 64  # What a clip reserves.
 
@@ -99,6 +100,46 @@ def test_a_small_request_passes_long_ones_which_still_get_their_answers(chat_ser
         gate.free.set()
         assert [outcome(each.result()) for each in long] == [expected] * 6
         until(lambda: not lanes[0]._turns)
+
+
+def patterned(pattern):
+    described = {"name": "reply", "schema": {"type": "string", "pattern": pattern}}
+    return HELLO | {"max_tokens": 2, "response_format": {"type": "json_schema", "json_schema": described}}
+
+
+@pytest.mark.parametrize("stage", ["dry run", "core"])
+def test_a_new_schema_passes_slow_ones_which_still_get_their_answers(chat_server, lanes, monkeypatch, stage):
+    held, free, make = [], threading.Event(), grammar.Grammar
+
+    def dry_run(source, seconds, *_):
+        if b"slow" in source and seconds == schema.MAX_CPU_SECONDS and stage == "dry run":
+            held.append(source)
+            free.wait(60)
+        return b"slow" not in source or seconds == schema.MAX_CPU_SECONDS
+
+    def compile_in_core(params, vocabulary):
+        if "slow" in params.schema and stage == "core":
+            held.append(params.schema)
+            free.wait(60)
+        return make(params, vocabulary)
+
+    monkeypatch.setattr(schema, "_dry_run", dry_run)
+    monkeypatch.setattr(grammar, "Grammar", compile_in_core)
+    with connected(chat_server.frontend) as raw, ThreadPoolExecutor(6) as pool, contextlib.ExitStack() as stack:
+        stack.callback(free.set)
+        slow = [pool.submit(raw.post, CHAT, json=patterned(f"slow {stage} {n}")) for n in range(6)]
+        until(lambda: len(lanes[0]._turns) == 6 and held)
+        assert raw.post(CHAT, json=patterned(f"quick {stage}")).status_code == 200
+        assert len(held) == 1 and len(lanes[0]._turns) == 6 and not any(each.done() for each in slow)
+        free.set()
+        assert [each.result().status_code for each in slow] == [200] * 6
+        until(lambda: not lanes[0]._turns)
+
+
+def test_a_slow_schemas_own_compilation_does_not_count_as_waiting():
+    ticket = Ticket(Admission(Settings(max_wait=2), 1), 0, 2, lambda: 0.0)
+    ticket.on_slow_grammar(10)
+    assert ticket.seconds_left == ticket.deadline == 12
 
 
 def test_clips_leave_the_small_pictures_lane_free_and_one_that_is_abandoned_its_turn(chat_server, lanes, monkeypatch):
