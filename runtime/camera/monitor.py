@@ -161,7 +161,7 @@ class Monitor:
             return frame
         self._due = max(self._due, frame.arrival) + self._interval
         # An HTTP client may name a camera of its own alike.
-        camera = Camera(f"site/{self.config.name}", self.source.seconds(frame, self._interval))
+        camera = Camera(f"site/{self.config.name}", self.source.seconds(frame, self._interval), priority=True)
         asked = self.config.questions
         answers: dict[str, Answer] = {}
         try:

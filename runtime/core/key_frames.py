@@ -11,7 +11,7 @@ from time import monotonic
 import numpy as np
 
 from runtime.core import changes
-from runtime.core.protocol import Job, Query
+from runtime.core.protocol import Camera, Job, Query
 from runtime.device.executor import Executor, Launch
 from runtime.package.manifest import KEY_FRAMES
 
@@ -29,11 +29,10 @@ Result = tuple[Launch, slice | None]
 
 @dataclass
 class Key:
-    name: str
+    camera: Camera
     slot: int
     layout: tuple[object, ...]
     """The tiles' shapes, and the prompt up to its last image token."""
-    time: float
     thumbnail: np.ndarray
     latest: np.ndarray
     """The thumbnail of the camera's last frame."""
@@ -99,7 +98,7 @@ class KeyFrames:
 
     def plan(self, job: Job) -> Reuse | None:
         """None if the job names no camera, or its camera finds no room."""
-        if job.camera is None or (slot := self._slot(job.camera.name)) is None:
+        if job.camera is None or (slot := self._slot(job.camera)) is None:
             return None
         camera, prompt, thumbnail = job.camera, job.queries[0].prompt, changes.thumbnail(job.tiles)
         visual = np.flatnonzero(prompt.features >= 0)
@@ -109,10 +108,10 @@ class KeyFrames:
         if key and key.layout == layout:
             if camera.recompute is not None:
                 computed = np.isin(np.arange(len(visual)), camera.recompute)
-            elif abs(camera.time - key.time) < MAX_AGE_SECONDS:
+            elif abs(camera.time - key.camera.time) < MAX_AGE_SECONDS:
                 computed = self._choose(job, key, thumbnail)
         if (new := bool(computed.all())) or not key:
-            key = self._keys[camera.name] = Key(camera.name, slot, layout, camera.time, thumbnail, thumbnail)
+            key = self._keys[camera.name] = Key(camera, slot, layout, thumbnail, thumbnail)
         key.latest, key.used = thumbnail, monotonic()
 
         # The text ahead of the picture follows it in the slot, as far as there is room. Text between tiles is computed.
@@ -147,14 +146,14 @@ class KeyFrames:
         )
         return computed | renew
 
-    def _slot(self, name: str) -> int | None:
-        if name in self._keys:
-            return self._keys[name].slot
+    def _slot(self, camera: Camera) -> int | None:
+        if camera.name in self._keys:
+            return self._keys[camera.name].slot
         if free := set(range(self._slots)) - {key.slot for key in self._keys.values()}:
             return min(free)
-        oldest = min(self._keys.values(), key=lambda key: key.used)
-        if monotonic() - oldest.used >= IDLE_SECONDS:
-            return self._keys.pop(oldest.name).slot
+        for key in sorted(self._keys.values(), key=lambda key: key.used):
+            if camera.priority > key.camera.priority or monotonic() - key.used >= IDLE_SECONDS:
+                return self._keys.pop(key.camera.name).slot
         if not self._warned:
             self._warned = True
             _log.warning(

@@ -89,6 +89,8 @@ class Camera(Struct, frozen=True):
     """When its frame was taken, in seconds by any one clock."""
     recompute: Sequence[int] | None = None
     """The image tokens to compute whatever has changed, for verification. All of them make a new key frame."""
+    priority: bool = False
+    """Whether it takes a slot at once from a camera without. A site's cameras do, as their file gives them room."""
 
 
 class Job(Struct, frozen=True):

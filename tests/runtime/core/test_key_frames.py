@@ -1,5 +1,6 @@
 """Key frames as a user meets them. Each build here also verifies the arithmetic, against the plain reference."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -13,6 +14,7 @@ from compile.bench.key_frames import measure_curve
 from compile.bench.scoring import Scoring
 from compile.pipeline import report
 from runtime import Engine, InputError, watch
+from runtime.camera.site import Site
 from runtime.core import key_frames, scorer
 from runtime.core.protocol import Camera
 from runtime.device.executor import Executor
@@ -186,6 +188,18 @@ def test_cameras_and_regions_keep_their_slots_until_idle(engine, qwen_engine, mo
     monkeypatch.setattr(key_frames, "IDLE_SECONDS", 0)
     assert [ask(engine, still(2), "gate").reused for _ in range(2)] == [0, 1]
     assert ask(engine, still(1), region=views[1][2]).reused == 1
+
+
+def test_a_sites_camera_takes_its_slot_from_a_client_that_came_first(engine, tmp_path):
+    assert [ask(engine, still(1), name).reused for name in "abab"] == [0, 0, 1, 1]
+    (tmp_path / "frames").mkdir()
+    for name in "12":
+        (tmp_path / f"frames/{name}.png").write_bytes(saved(still()))
+    cameras = {"a": {"source": "frames", "questions": {"q": {"ask": "Dark?"}}}}
+    (tmp_path / "site.yaml").write_text(json.dumps({"cameras": cameras}))
+    with contextlib.closing(Site(str(tmp_path / "site.yaml"), print)) as site:
+        assert [result.answers["q"].reused for result in site.results(engine._frontend)] == [0, 1]
+    assert [ask(engine, still(1), name).reused for name in "aab"] == [0, 0, 1]
 
 
 def test_a_request_with_no_name_is_exact_between_a_cameras(engine, qwen_engine):
