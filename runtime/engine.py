@@ -16,7 +16,7 @@ from runtime.frontend.choices import Question, name_camera
 from runtime.frontend.embeddings import Input, embed
 from runtime.frontend.frontend import Frontend, wait_for
 from runtime.frontend.lifecycle import Lifecycle
-from runtime.frontend.messages import Message, Part, parse_messages
+from runtime.frontend.messages import parse_messages, picture_messages
 from runtime.frontend.results import Answer, Delta, Reply
 from runtime.media.pictures import PictureSource, open_picture
 from runtime.media.processor import Media
@@ -213,10 +213,8 @@ class Engine:
     ) -> list[Answer]:
         if instruction is not None and not isinstance(instruction, str):
             raise InputError(f"instruction must be text, not {instruction!r}.", "instruction")
-        parts: list[Part] = [instruction] if instruction else []
-        if image is not None:
-            parts.append(open_picture(image))
-        return self._frontend.decide([Message("user", tuple(parts))], questions, camera=name_camera(camera))[0]
+        messages = picture_messages(None if image is None else open_picture(image), instruction)
+        return self._frontend.decide(messages, questions, camera=name_camera(camera))[0]
 
 
 def _input(item: object, instruction: str | None, param: str) -> Input:

@@ -23,7 +23,7 @@ from runtime.core.protocol import Camera
 from runtime.errors import InputError
 from runtime.frontend.choices import Question
 from runtime.frontend.frontend import Frontend
-from runtime.frontend.messages import Message
+from runtime.frontend.messages import picture_messages
 from runtime.frontend.results import Answer
 from runtime.package.folder import Package
 from runtime.platform.memory import share_one_heap
@@ -78,7 +78,7 @@ def _watch_source(asked: argparse.Namespace, progress: Progress) -> None:
         questions = [Question(text, choices, not asked.no_list_choices) for text, choices in asked.questions.items()]
 
         def ask(picture: Image.Image, camera: Camera | None = None) -> dict[str, Answer]:
-            messages = [Message("user", (asked.instruction, picture) if asked.instruction else (picture,))]
+            messages = picture_messages(picture, asked.instruction)
             return dict(zip(asked.questions, frontend.decide(messages, questions, camera=camera)[0], strict=True))
 
         keyed = bool(frontend.manifest.limits.cameras) and not asked.exact

@@ -14,7 +14,7 @@ from runtime.camera.console import Progress
 from runtime.errors import InputError
 from runtime.frontend.choices import Question
 from runtime.frontend.frontend import Frontend
-from runtime.frontend.messages import Message
+from runtime.frontend.messages import picture_messages
 from runtime.frontend.results import Answer
 from runtime.media import processor_of
 from runtime.media.pictures import PixelBudget, open_picture
@@ -45,7 +45,7 @@ def answer_all(
         raise InputError(f"{model.title} reads text alone. Build a vision model to evaluate.")
     # Before the slow load, as this refuses a size that the package does not take.
     processors = {each.max_pixels: processor.within(each.max_pixels) for each in variants if each.max_pixels}
-    pixels, ahead = PixelBudget(), (instruction,) if instruction else ()
+    pixels = PixelBudget()
 
     def answer(frontend: Frontend, frame: Frame) -> list[tuple[Answer, int]] | InputError:
         row = []
@@ -53,7 +53,7 @@ def answer_all(
             try:
                 picture = open_picture(frame.path, reserve)
                 for (region, size), asked in itertools.groupby(variants, lambda each: (each.region, each.max_pixels)):
-                    answers, _ = frontend.decide([Message("user", (*ahead, picture))], list(asked))
+                    answers, _ = frontend.decide(picture_messages(picture, instruction), list(asked))
                     tokens = sum(processors.get(size or 0, processor).tile_tokens(*crop(picture, region).size))
                     row += [(answer, tokens) for answer in answers]
             except InputError as error:

@@ -22,6 +22,7 @@ from runtime.core.protocol import Camera
 from runtime.errors import InputError, StillframeError
 from runtime.frontend.choices import group_by_view
 from runtime.frontend.frontend import Frontend
+from runtime.frontend.messages import picture_messages
 from runtime.frontend.results import Answer
 
 _JPEG_QUALITY = 85
@@ -165,7 +166,7 @@ class Monitor:
         asked = self.config.questions
         answers: dict[str, Answer] = {}
         try:
-            messages = self.config.messages(frame.open())
+            messages = picture_messages(frame.open(), self.config.instruction)
             for keyed in (True, False):
                 if names := [name for name in asked if (name in self._keyed) == keyed]:
                     questions = [asked[name].question for name in names]

@@ -21,7 +21,7 @@ from runtime.camera.alerts import Rule
 from runtime.camera.sources import SCHEME, STANDARD_INPUT, is_pipe
 from runtime.errors import InputError
 from runtime.frontend.choices import Question, check_question_count, decide, group_by_view
-from runtime.frontend.messages import Message
+from runtime.frontend.messages import picture_messages
 from runtime.frontend.prompts import Prompter
 from runtime.package.folder import Package, last_built_file
 
@@ -55,9 +55,6 @@ class CameraConfig:
     place: str
     """Of the source."""
 
-    def messages(self, picture: Image.Image) -> list[Message]:
-        return [Message("user", (self.instruction, picture) if self.instruction else (picture,))]
-
 
 @dataclass(frozen=True)
 class EventsConfig:
@@ -84,7 +81,7 @@ class SiteConfig:
             for asked in camera.questions.values():
                 whole = dataclasses.replace(asked.question, region=None)  # The frames' size is not known yet.
                 with placed(asked.place), contextlib.suppress(_Prepared):
-                    decide(prompter, _stop_before_scoring, camera.messages(blank), [whole])
+                    decide(prompter, _stop_before_scoring, picture_messages(blank, camera.instruction), [whole])
 
 
 class _Prepared(Exception):

@@ -53,6 +53,11 @@ class Message:
                 check_text(part)
 
 
+def picture_messages(picture: Image.Image | None, instruction: str | None) -> list[Message]:
+    """What a closed question about a picture follows. The instruction goes first, so that it can be a cached prefix."""
+    return [Message("user", tuple(part for part in (instruction or None, picture) if part is not None))]
+
+
 def check_text(text: str, param: str | None = None) -> str:
     """Refuses text that has no UTF-8 form, and so no tokens."""
     try:
