@@ -27,8 +27,11 @@ _WHOLE = (0, 0, 1, 1)
 def main(arguments: Sequence[str]) -> None:
     """Only the report goes to standard output. Mistakes in the arguments or the labels show before the model loads."""
     asked, progress = _parse(arguments), Progress()
-    if asked.plot:
+    if asked.plot is not None:
         check_compiler("--plot")
+        from compile.fit.options import check_plot  # Only the plot needs the compile extra.
+
+        asked.plot = check_plot(asked.plot)
     labels = read_labels(asked.frames.expanduser(), asked.choices, asked.questions, progress.log)
     regions = [None if (region := check_region(sides)) == _WHOLE else region for sides in asked.region or [_WHOLE]]
     variants = [
@@ -45,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
     findings = Findings(answers, variants, alert_on, _goal(asked))
     print(json.dumps(report.as_json(findings)) if asked.json else report.as_text(findings), flush=True)
     if asked.plot:
-        from compile.evaluate.drawing import draw  # Only this needs the compile extra.
+        from compile.evaluate.drawing import draw
 
         draw(findings, asked.plot)
     if answers.damaged:
@@ -88,10 +91,6 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error("a threshold is set for --precision or for --recall, and gives the best of the other. Give one.")
     for text in filter(os.path.exists, asked.questions):
         parser.error(f"{text} names a file, where a question belongs. Give one folder or CSV, and then the question.")
-    if asked.plot is not None:
-        plot = Path(asked.plot)
-        if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
-            parser.error("--plot takes a .png, .svg or .pdf file, in a folder that exists.")
     return asked
 
 

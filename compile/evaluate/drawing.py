@@ -1,6 +1,7 @@
 """The plot of the findings. Without pyplot it needs no display."""
 
 import textwrap
+from pathlib import Path
 
 import matplotlib as mpl
 import numpy as np
@@ -18,7 +19,7 @@ _THUMBNAILS, _THUMBNAIL_SIZE = 5, (320, 320)
 
 
 @mpl.rc_context({"text.parse_math": False, "font.size": 9})  # A question may hold dollar signs.
-def draw(findings: Findings, path: str) -> None:
+def draw(findings: Findings, path: Path) -> None:
     """Every variant's accuracy, and then the best one's probabilities, thresholds and worst mistakes."""
     best = findings.best
     heights = [0.9 + 0.4 * len(findings.variants), 3.2, *[2.0] * bool(best.mistakes)]

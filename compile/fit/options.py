@@ -81,7 +81,7 @@ def read_options(arguments: Sequence[str], folder: Path = Path()) -> Options:
         raise StillframeError(f"headroom cannot be {own['headroom']!r}. Give a share below 100%, such as 15% or 0.15.")
     if "clip" in given:
         _check_clip(own["clip"], settings)
-        plot, seconds = _plot(own["plot"]), _positive("clip_seconds", own["clip_seconds"], "clip_seconds=60")
+        plot, seconds = check_plot(own["plot"]), _positive("clip_seconds", own["clip_seconds"], "clip_seconds=60")
         times, size = extract_frames(Path(own["clip"]).expanduser(), qps, seconds, folder)
         kept += ["shapes.images=[{}x{}]".format(*size)] * ("shapes.images" not in given)
         return Options(qps, headroom, duration, plot, list(times), kept, read_settings(kept), times)
@@ -94,7 +94,7 @@ def read_options(arguments: Sequence[str], folder: Path = Path()) -> Options:
 
     if Path(settings.frames).expanduser().is_file():
         raise StillframeError(f"frames={settings.frames} is not a folder. For a video, use clip={settings.frames}.")
-    plot, frames = _plot(own["plot"]), list_frames(settings.frames)
+    plot, frames = check_plot(own["plot"]), list_frames(settings.frames)
     # An earlier run's plot may lie among the frames.
     frames = [frame for frame in frames if frame.resolve() != plot.resolve()] or frames
     sizes = Counter(open_picture(frame).size for frame in frames)
@@ -129,10 +129,11 @@ def _positive(key: str, text: str, example: str) -> float:
     return float(text)
 
 
-def _plot(text: str) -> Path:
+def check_plot(text: str) -> Path:
+    """Where a plot will go. A mistake shows now, and not after a long run."""
     path = Path(text).expanduser()
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
-        raise StillframeError(f"plot cannot be {text!r}. Name a .png, .svg or .pdf file.")
+        raise StillframeError(f"The plot cannot be {text!r}. Name a .png, .svg or .pdf file.")
     if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise StillframeError(f"plot={text} cannot be written. Name a file in a folder that exists and is yours.")
+        raise StillframeError(f"{text} cannot be written. Name a file in a folder that exists and is yours.")
     return path
