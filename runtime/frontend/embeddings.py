@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import reprlib
 import secrets
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime.core.protocol import Job, Output, Prompt, Query, Request
-from runtime.errors import InputError
+from runtime.errors import InputError, expected
 from runtime.frontend.frontend import Frontend, overflow
 from runtime.frontend.lifecycle import Lifecycle
 from runtime.frontend.messages import Message, Part, check_text
@@ -180,8 +179,7 @@ def embed(
     width = next(p.values["embeddings"].shape[1] for p in manifest.programs if p.kind == "causal")
     dimensions = width if dimensions is None else dimensions
     if isinstance(dimensions, bool) or not isinstance(dimensions, (int, np.integer)) or not 1 <= dimensions <= width:
-        cause = f"dimensions must be a whole number from 1 to {width}, not {reprlib.repr(dimensions)}."
-        raise InputError(cause, "dimensions")
+        raise expected("dimensions", f"a whole number from 1 to {width}", dimensions)
     frontend.prompter.processor.with_options(media_kwargs, [])  # A wrong option is refused with text alone too.
 
     read, parts, tokens = functools.partial(_unit_vectors, dimensions, manifest.dtype), list[Future[np.ndarray]](), 0
@@ -192,8 +190,6 @@ def embed(
             # The call has started once its first job has.
             request = Request(secrets.randbits(63), job, deadline=None if parts else lifecycle.deadline)
             parts.append(frontend.core.submit(request, lifecycle, read))
-            if len(parts) > 1:  # A lifecycle aborts only its latest job.
-                parts[-1].add_done_callback(functools.partial(_cancel_with, parts[-2]))
             tokens += sum(len(query.prompt) for query in job.queries)
     except BaseException:
         Embeddings(parts, dimensions, tokens).cancel()
@@ -201,17 +197,12 @@ def embed(
     return Embeddings(parts, dimensions, tokens)
 
 
-def _cancel_with(earlier: "Future[np.ndarray]", later: "Future[np.ndarray]") -> None:
-    if later.cancelled():
-        earlier.cancel()
-
-
 def _unit_vectors(dimensions: int, dtype: str, output: Output) -> np.ndarray:
     """Cut first and normalised after, as Matryoshka embeddings are."""
-    if not np.isfinite(rows := np.stack(output.rows)).all():
+    if not np.isfinite(rows := np.array(output.rows)).all():
         raise overflow(dtype, "embeddings")
     rows = rows[:, :dimensions]
-    vectors: np.ndarray = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), np.float32(1e-12))
+    vectors: np.ndarray = rows / np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), np.float32(1e-12))[:, None]
     return vectors
 
 

@@ -36,7 +36,7 @@ class Lifecycle:
 
     def __init__(self) -> None:
         self.aborted = False
-        self._future: Future[Any] | None = None
+        self._futures: set[Future[Any]] = set()
 
     @property
     def deadline(self) -> float | None:
@@ -46,8 +46,7 @@ class Lifecycle:
     def abort(self) -> None:
         """Preparation stops at its next `check`, and the core frees the slot and pages at its next step."""
         self.aborted = True
-        future, self._future = self._future, None
-        if future:
+        for future in self._futures.copy():
             future.cancel()
 
     def check(self) -> None:
@@ -91,7 +90,9 @@ class Lifecycle:
         return StillframeError("The request did not start by its deadline.")
 
     def follow(self, future: "Future[Any]") -> None:
-        self._future = future
+        """Adds one of its jobs in the core. A list of inputs has several there at once."""
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
         if self.aborted:  # While it was being sent.
             self.abort()
 
