@@ -123,7 +123,7 @@ class Runner:
 
     def score(self, job: Job) -> Scores:
         ((output,),) = self._run([Request(0, job, None, _hashes(job))])
-        return Scores(output.rows, output.cached_tokens, output.reused)
+        return Scores(output.rows, output.cached_tokens)
 
     def run_case(self, case: Case) -> Sequence[np.ndarray]:
         """Each query's log-probabilities."""

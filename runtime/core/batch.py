@@ -17,8 +17,6 @@ class BatchBuilder:
         self._executor, self._features, self._vocabulary = executor, features, vocabulary
         self._prefill = executor.largest("prefill")
         self._slots = np.zeros(self._prefill.values["sequences"].shape, np.int32)
-        # For each slot, the list that its page table was written from, which is new in each epoch, and its length.
-        self._written: list[tuple[list[int], int]] = [([], 0)] * len(self._slots)
 
     def build(self, chunks: list[Chunk]) -> tuple[Program, dict[str, np.ndarray]]:
         """The step's program, and its inputs."""
@@ -72,13 +70,12 @@ class BatchBuilder:
         tokens[len(part) :, at.POSITION : at.FEATURE] = indices[len(part) :, None] + sequence.rope_delta
 
     def _update_slot(self, sequence: Sequence) -> None:
-        pages, written = self._written[sequence.slot]
-        if pages is not sequence.pages:
+        if sequence.written_epoch != sequence.epoch:
             self._write_params(sequence, self._slots[sequence.slot])
-            written = 0
-        if written < len(sequence.pages):
+            sequence.written_epoch, sequence.num_written_pages = sequence.epoch, 0
+        if (written := sequence.num_written_pages) < len(sequence.pages):
             self._slots[sequence.slot, at.PAGES + written : at.PAGES + len(sequence.pages)] = sequence.pages[written:]
-            self._written[sequence.slot] = sequence.pages, len(sequence.pages)
+            sequence.num_written_pages = len(sequence.pages)
 
     def _write_params(self, sequence: Sequence, row: np.ndarray) -> None:
         params = sequence.params

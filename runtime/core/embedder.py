@@ -28,11 +28,8 @@ class _Pending:
 class _Input(NamedTuple):
     owner: _Pending
     query: int
+    prompt: Prompt
     alone: bool
-
-    @property
-    def prompt(self) -> Prompt:
-        return self.owner.request.job.queries[self.query].prompt
 
 
 @dataclass
@@ -54,7 +51,8 @@ class Embedder(Workload):
 
     def add(self, request: Request) -> None:
         owner, short = _Pending(request), SHORT * self._max_tokens
-        self._waiting += (_Input(owner, n, len(query.prompt) > short) for n, query in enumerate(request.job.queries))
+        prompts = (query.prompt for query in request.job.queries)
+        self._waiting += (_Input(owner, n, prompt, len(prompt.ids) > short) for n, prompt in enumerate(prompts))
 
     def abort(self, request_id: int) -> None:
         self._waiting = deque(each for each in self._waiting if each.owner.request.id != request_id)
@@ -63,36 +61,32 @@ class Embedder(Workload):
         tree, inputs, launches = Pass(), list[_Input](), list[Launch]()
         previous, row = np.zeros(0, np.int32), self._vision.scratch_rows
         while self._waiting and len(inputs) < self._max_inputs:
-            each = self._waiting[0]
-            request, prompt = each.owner.request, each.prompt
-            shared = shared_length(prompt.ids, previous)
-            if inputs and (each.alone or inputs[0].alone or len(tree.end) + len(prompt) - shared > self._max_tokens):
+            owner, _, prompt, alone = each = self._waiting[0]
+            request, text = owner.request, prompt.ids
+            shared = shared_length(text, previous)
+            if inputs and (alone or inputs[0].alone or len(tree.end) + len(text) - shared > self._max_tokens):
                 break
             self._waiting.popleft()
-            if not (each.owner.started or self.start(request)):
+            if not (owner.started or self.start(request)):
                 self.abort(request.id)
                 continue
-            each.owner.started = True
-            with self.isolated(request.id):
-                text = prompt.ids
-                if request.job.tiles:
-                    visual = prompt.features >= 0
-                    text = text[: visual.argmax()]  # Every picture has the same ids, so no other input may share them.
-                    prompt = Prompt(prompt.ids, np.where(visual, prompt.features + row, -1), prompt.positions)
-                    start = row
-                    for tile in request.job.tiles:
-                        launches += self._vision.encode(tile, start)
-                        start += len(tile)
-                    row = start
-                tree.add(len(inputs), prompt, shared, 0)
-                inputs.append(each)
-                previous = text
+            owner.started = True
+            if request.job.tiles:
+                if not self._encode(request, row, launches):
+                    continue
+                visual = prompt.features >= 0
+                text = text[: visual.argmax()]  # Every picture has the same ids, so no other input may share them.
+                prompt = Prompt(prompt.ids, np.where(visual, prompt.features + row, -1), prompt.positions)
+                row += sum(map(len, request.job.tiles))
+            tree.add(len(inputs), prompt, shared, 0)
+            inputs.append(each)
+            previous = text
         self.stats.running, self.stats.waiting = len(inputs), len(self._waiting)
         return _Step([*launches, self._launch_pass(tree.close())], inputs) if inputs else None
 
     def outputs(self, step: _Step) -> list[Output]:
         rows, outputs = step.launches[-1].result()["embeddings"][: len(step.inputs)], []
-        for each, row, finite in zip(step.inputs, rows, np.isfinite(rows).all(1), strict=True):
+        for each, row, finite in zip(step.inputs, rows, np.isfinite(rows).all(1).tolist(), strict=True):
             if not finite and len(step.inputs) > 1:  # Attention lets one input's NaN through its mask to the others.
                 self._waiting.appendleft(each._replace(alone=True))
                 continue
@@ -102,13 +96,18 @@ class Embedder(Workload):
                 outputs.append(Output(request.id, finished=True, rows=[found[n] for n in range(len(found))]))
         return outputs
 
+    def _encode(self, request: Request, row: int, launches: list[Launch]) -> bool:
+        """Launches the vision tower, for features from this row on. False if the request has failed."""
+        with self.isolated(request.id):
+            for tile in request.job.tiles:
+                launches += self._vision.encode(tile, row)
+                row += len(tile)
+            return True
+        return False
+
     def _launch_pass(self, tree: Pass) -> Launch:
         prompt = Prompt.join(tree.parts)
         program = self.executor.fitting("causal" if len(tree.rows) == 1 else "tree", len(prompt))
         self.count_step(len(tree.rows), len(prompt), program.size)
-        inputs = token_inputs(prompt, program.size) | {
-            "rows": np.array(tree.rows, np.int32),
-            "end": np.array([*tree.end, *range(len(prompt) + 1, program.size + 1)], np.int32),
-            "prefix_length": np.zeros(1, np.int32),
-        }
+        inputs = token_inputs(prompt, program.size) | tree.inputs(program.size)
         return self.executor.launch(program, inputs, ["embeddings"])

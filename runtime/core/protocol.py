@@ -68,7 +68,7 @@ class Prompt(Struct, frozen=True, eq=False):
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     """The length of two sequences' common prefix."""
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
+    differences = (first[:length] != second[:length]).nonzero()[0]
     return int(differences[0]) if len(differences) else length
 
 

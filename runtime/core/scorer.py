@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from runtime.core.key_frames import KeyFrames, Result, Reuse, splice
 from runtime.core.protocol import Job, Output, Prompt, Request, SamplingParams, shared_length
+from runtime.core.sequence import reply_seed
 from runtime.core.tree import Capacity, Pass, pack
 from runtime.core.vision import Part, VisionEncoder
 from runtime.core.workload import Send, Step, Workload
@@ -113,9 +114,7 @@ class Scorer(Workload):
             prompt = Prompt.join(tree.parts)
             causal = len(tree.rows) == 1 and not skip and len(prompt) <= self.executor.largest("causal").size
             program = self.executor.fitting("causal" if causal else "tree", len(prompt))
-            end = [*tree.end, *range(len(prompt) + 1, program.size + 1)]
-            inputs = {"rows": np.array(tree.rows), "end": np.array(end), "prefix_length": np.array([skip])}
-            self._launch_pass(step, tree, program, prompt, inputs)
+            self._launch_pass(step, tree, program, prompt, tree.inputs(program.size, skip))
         step.cached_tokens = 0 if prefix else skip
         return step
 
@@ -209,11 +208,8 @@ def sample_into(output: Output, logprobs: np.ndarray, vocabulary: int, params: S
     if params.logit_bias:
         scores = logprobs.copy()
         scores[list(params.logit_bias)] += list(params.logit_bias.values())
-    temperature, seed = (
-        params.effective_temperature,
-        None if params.seed is None else (params.seed + output.index) % 2**64,
-    )
-    uniform = np.random.default_rng(seed).random() if temperature else 0.0
+    temperature = params.effective_temperature
+    uniform = np.random.default_rng(reply_seed(params, output.index)).random() if temperature else 0.0
     output.token = sample_token(scores, uniform, temperature, params.top_k, params.top_p, params.min_p)
     output.logprob = float(logprobs[output.token])
     output.top_logprobs = [(token, float(logprobs[token])) for token in top_tokens(logprobs, params.top_logprobs)]

@@ -13,6 +13,11 @@ from runtime.core.protocol import Prompt, Request, SamplingParams
 from runtime.package.columns import PAGE, PICKED, TOP_TOKENS
 
 
+def reply_seed(params: SamplingParams, index: int) -> int:
+    """The seed of one of a request's `n` replies."""
+    return secrets.randbits(64) if params.seed is None else (params.seed + index) % 2**64
+
+
 class Tiles:
     """A request's tiles, which all its sequences share."""
 
@@ -57,6 +62,8 @@ class Sequence:
         self.epoch = 0
         """Grows when it leaves the batch or discards a token, so that a step launched before then is ignored."""
         self.pages: list[int] = []
+        self.written_epoch, self.num_written_pages = -1, 0
+        """The epoch in which the batch last wrote its slot's parameters, and how much of its page table since."""
         self.tokens = np.zeros(self.num_tokens + self.params.max_tokens, np.int64)
         """Each token's id, or for an image token its tile's hash."""
         self.tokens[: self.num_tokens] = self.prompt.ids
@@ -64,7 +71,7 @@ class Sequence:
         self.tokens[visual] = self.media.hashes[self.media.index_of(self.prompt.features[visual])]
         self.rope_delta = int(self.prompt.positions.max()) + 1 - self.num_tokens
         """From a sampled token's index to its position."""
-        self._seed = secrets.randbits(64) if self.params.seed is None else (self.params.seed + self.index) % 2**64
+        self._seed = reply_seed(self.params, self.index)
         self._page_hashes: list[bytes] = []
 
     @property
@@ -99,9 +106,6 @@ class Sequence:
         """Has its next token sampled afresh, whatever a step in flight gives."""
         self.epoch += 1
         self.num_pending_tokens, self.num_computed_tokens = 0, self.num_tokens - 1
-        self.pages = list(
-            self.pages
-        )  # By this the batch knows to write its parameters and its penalties' counts again.
 
 
 class SequenceError(Exception):

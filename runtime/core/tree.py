@@ -41,10 +41,17 @@ class Pass:
 
     def close(self, depth: int = 0) -> "Pass":
         """Ends the branch below `depth`: no later token sees it."""
+        end, stop = self.end, len(self.end)
         for token in self.path[depth:]:
-            self.end[token] = len(self.end)
+            end[token] = stop
         del self.path[depth:]
         return self
+
+    def inputs(self, size: int, prefix_length: int = 0) -> dict[str, np.ndarray]:
+        """A closed pass's mask and rows. The tokens that pad it to `size` each see themselves alone."""
+        end = np.arange(1, size + 1, dtype=np.int32)
+        end[: len(self.end)] = self.end
+        return {"rows": np.array(self.rows), "end": end, "prefix_length": np.array([prefix_length])}
 
 
 def pack(job: Job, skip: int, capacity: Capacity) -> Iterator[Pass]:
