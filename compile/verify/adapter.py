@@ -16,7 +16,6 @@ from compile.config.plan import Plan
 from compile.weights.adapter import MergedTensors
 from compile.weights.description import empty_model, read_config
 from compile.weights.source import ADAPTER_CONFIG, read_json
-from compile.weights.tensors import Tensors
 from runtime.errors import StillframeError
 
 # Of the difference's norm, over the output's. Both sides are in FP32.
@@ -28,7 +27,7 @@ _ROWS, _TOKENS = 4, 1024
 def check_adapter(plan: Plan) -> None:
     """Raises unless every layer that either side changes gives the same output on both."""
     assert plan.lineage
-    merged, base = MergedTensors(plan.lineage, plan.config), Tensors(plan.lineage.base)
+    merged = MergedTensors(plan.lineage, plan.config)
     adapter, model = merged.adapter, empty_model(read_config(plan.checkpoint))
     embedding, head = model.get_input_embeddings(), model.lm_head
     head.weight = embedding.weight if merged.tied else copy.deepcopy(head.weight)
@@ -57,7 +56,7 @@ def check_adapter(plan: Plan) -> None:
             if not parameter.is_meta:
                 found[name] = parameter.float()
             elif owner in paths:
-                stored = base.read(f"{paths[embedding if merged.tied and owner is head else owner]}.{kind}")
+                stored = merged.base.read(f"{paths[embedding if merged.tied and owner is head else owner]}.{kind}")
                 found[name] = torch.zeros(parameter.shape)  # The vocabulary may have changed.
                 found[name][: len(stored)] = stored[: len(parameter)]
             else:

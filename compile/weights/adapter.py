@@ -182,10 +182,11 @@ class MergedTensors(Tensors):
     """The base model's weights with an adapter applied. Whatever it updates is read in FP32."""
 
     def __init__(self, lineage: Lineage, config: dict[str, Any]) -> None:
-        super().__init__(lineage.base)
+        self.base = base = Tensors(lineage.base)
+        self._folder, self._files, self._entries = base._folder, base._files, base._entries
         self.adapter = adapter = Adapter(lineage.adapter)
         self._embedding, self._vocabulary = _embedding(config), config.get("text_config", config)["vocab_size"]
-        self.tied = lineage.tied and not Tensors(lineage.base).has_own_head(self._embedding)
+        self.tied = lineage.tied and not base.has_own_head(self._embedding)
         self._whole, self._updates = adapter.originals | adapter.copies, dict(adapter.updates)
         self._column_norms: dict[str, Tensor] = {}
         if self.tied:
@@ -197,7 +198,7 @@ class MergedTensors(Tensors):
                 self._updates.setdefault(HEAD, self._updates[self._embedding])
         for name in filter(self.__contains__, (self._embedding, HEAD)):  # An embedding model may have no head.
             trained = adapter.token_ids(name) if "tokens" in self._updates.get(name, {}) else []
-            known = self._vocabulary if name in self._whole else super().spec(self._in_base(name)).shape[0]
+            known = self._vocabulary if name in self._whole else base.spec(self._in_base(name)).shape[0]
             if not set(range(known, self._vocabulary)) <= set(trained):
                 raise StillframeError(
                     f"The adapter was trained with {self._vocabulary} tokens, and does not hold the rows that were "
@@ -213,10 +214,10 @@ class MergedTensors(Tensors):
     def __contains__(self, name: str) -> bool:
         if name == HEAD and self.tied:
             return self.changes(HEAD) or self.changes(self._embedding)
-        return super().__contains__(name)
+        return name in self.base
 
     def spec(self, name: str) -> Spec:
-        spec = super().spec(self._in_base(name))
+        spec = self.base.spec(self._in_base(name))
         return Spec(spec.dtype, (self._vocabulary, *spec.shape[1:])) if name in (self._embedding, HEAD) else spec
 
     def raw(self, name: str, rows: slice | None = None) -> Tensor:
@@ -236,7 +237,7 @@ class MergedTensors(Tensors):
 
     def _updated(self, name: str, rows: slice) -> Tensor:
         own, parts = self.adapter.tensors, self._updates.get(name)
-        stored = own.raw(self._whole[name], rows) if name in self._whole else super().raw(self._in_base(name), rows)
+        stored = own.raw(self._whole[name], rows) if name in self._whole else self.base.raw(self._in_base(name), rows)
         if not parts:
             return stored
         weight = torch.empty(rows.stop - rows.start, *stored.shape[1:])
@@ -255,7 +256,7 @@ class MergedTensors(Tensors):
         return weight
 
     def drop_page_cache(self) -> None:
-        super().drop_page_cache()
+        self.base.drop_page_cache()
         self.adapter.tensors.drop_page_cache()
 
 
