@@ -15,6 +15,9 @@ from runtime.http.body import convert, decode_object
 from runtime.http.options import read_options
 from runtime.http.replies import Delivery, Relay, Streaming
 
+_SCORE_ONLY = re.compile(r"\+*((workload|output|shapes\.text_tokens|shapes\.cameras)=|language\.backend=\W?tensorrt)")
+_DEFAULT_CONTEXT = 4096
+
 
 class _Request(Streaming):
     messages: list[Any]
@@ -36,17 +39,19 @@ def complete_chat(frontend: Frontend, body: bytearray, fetch: Fetch | None, rela
     messages = parse_messages(request.messages, fetch=fetch)
     relay.submit(functools.partial(frontend.chat, messages, options), request.stream, options.sampling.n)
     if not (frontend.manifest.generates or request.logprobs or options.max_tokens == 1):
+        command = _chat_command(frontend.manifest.command, frontend.prompter.processor.max_tokens)
         frontend.warn_once(
-            "A client asked for a whole reply, and this score package gives one token. "
-            f"Build one that chats: {_chat_command(frontend.manifest.command)}"
+            f"A client asked for a whole reply, and this score package gives one token. Build one that chats: {command}"
         )
     return _Chat(frontend.name, request, request.logprobs)
 
 
-def _chat_command(command: str) -> str:
-    """A score package's own command, less the keys that only it takes. Its folder is not built over."""
-    kept = [word for word in shlex.split(command) if not re.match(r"\+*(workload|output|shapes\.text_tokens)=", word)]
-    return shlex.join([*kept, "workload=chat", "output=artifacts/chat"])
+def _chat_command(command: str, picture_tokens: int) -> str:
+    """A score package's own command, less what `chat` would refuse. Its folder is not built over."""
+    kept = [word for word in shlex.split(command) if not _SCORE_ONLY.match(word)]
+    context = -(-picture_tokens // 1024) * 1024 + 1024
+    larger = [f"shapes.context={context}"] * (context > _DEFAULT_CONTEXT)
+    return shlex.join([*kept, "workload=chat", *larger, "output=artifacts/chat"])
 
 
 class _Chat(Delivery):

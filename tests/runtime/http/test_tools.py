@@ -7,8 +7,12 @@ from unittest import mock
 import openai
 import pydantic
 import pytest
+import yaml
 
-from compile.config.overrides import read_settings
+from compile.config.overrides import CONF, read_settings
+from compile.planner import make_plan
+from runtime.http.chat import _chat_command
+from tests.support import tiny
 from tests.support.tools import TOOLS, calling, checked, choice
 
 ASK = [{"role": "user", "content": "Lights!"}]
@@ -117,6 +121,13 @@ def test_a_score_package_that_is_asked_for_a_description_logs_once_how_to_build_
     (line,) = logged()
     settings = read_settings(shlex.split(line.partition("python -m compile ")[2]))
     assert settings.workload == "chat" and "tiny-qwen" in settings.model.source
+
+
+def test_that_command_is_planned_whatever_the_score_package_was_given(qwen_checkpoint, tmp_path):
+    own = [f"shapes.{key}=64" for key in yaml.safe_load((CONF / "workload/score.yaml").read_text())["shapes"]]
+    keys = [f"model.source={qwen_checkpoint}", *tiny.DEFAULTS, *own, "+language.backend=tensorrt"]
+    command = _chat_command(read_settings([*keys, "shapes.images=2560x1600"]).command, picture_tokens=4000)
+    assert make_plan(read_settings(shlex.split(command)[3:]), qwen_checkpoint, tmp_path).buckets.context == 5120
 
 
 @pytest.mark.parametrize("server", ["chat_server", "score_server"])
