@@ -34,7 +34,7 @@ def test_a_presets_architecture_is_the_released_models(preset):
         theirs = getattr(transformers, family_of(geometry).AUTO_CLASS).from_config(config)
     assert theirs.num_parameters() == parameters
     context = 262144 if preset.startswith("qwen3-vl") else 40960 if preset.startswith("qwen3") else 8192
-    assert config.get_text_config().max_position_embeddings == context or re.search("embedding|reranker", preset)
+    assert config.get_text_config().max_position_embeddings == (32768 if preset == "qwen3-embedding-0.6b" else context)
     # Ours folds the patch embedding's two frames into one, and has a norm's weights for each head.
     processor = family_of(geometry).STAND_IN.files.get("preprocessor_config.json", {})
     ours = build_model(config.to_dict(), processor, "float16")
