@@ -20,7 +20,7 @@ from compile.models.families import Family, build_model
 from compile.models.programs import record_programs
 from compile.weights import random
 from compile.weights.adapter import open_weights, write_adapted
-from compile.weights.description import describe, read_config
+from compile.weights.description import check_pooling, describe, read_config
 from compile.weights.formats import declared_scheme
 from compile.weights.matrices import QuantizedMatrix
 from compile.weights.quantization import apply_quantization, choose_quantization
@@ -46,6 +46,8 @@ def make_plan(settings: Settings, source: Path | None, work: Path) -> Plan:
     device = placements["language"].device
     if settings.multiprocessors and all(placement.device == "cpu" for placement in placements.values()):
         raise StillframeError("multiprocessors tunes a GPU's kernels, and this build is for the CPU. Leave it out.")
+    if source and settings.embeds:
+        check_pooling(source)
     lineage = None
     if source and (base := find_base(source, settings.model.base)):
         lineage = write_adapted(source, fetch_base(base, source), base, work / "adapted")

@@ -69,6 +69,21 @@ def empty_model(config: dict[str, Any]) -> Any:
         return loader.from_config(transformers.AutoConfig.for_model(**plain(copy.deepcopy(config))))
 
 
+def check_pooling(folder: Path) -> None:
+    """Refuses a sentence-transformers checkpoint whose own vector is not the last token's hidden state."""
+    others = [f"the layer {path.name}" for path in folder.glob("*_Dense")]
+    for path in folder.glob("*_Pooling/config.json"):
+        fields = read_json(path)  # Older releases have a flag for each mode.
+        flags = [key.removeprefix("pooling_mode_") for key, on in fields.items() if on and "pooling_mode_" in key]
+        modes = (*flags, fields.get("pooling_mode"))
+        others += [f"{mode} pooling" for mode in modes if mode not in (None, "lasttoken")]
+    if others:
+        raise StillframeError(
+            f"The checkpoint embeds with {others[0]}, and only the last token's hidden state is supported. "
+            "Choose another model.source."
+        )
+
+
 def overlay(base: Path, adapter: Path, target: Path) -> None:
     """Writes the base model's small files, with any tokenizer, template and processor that an adapter has."""
     target.mkdir()

@@ -8,6 +8,7 @@ import torch
 from compile.models.families import build_model
 from compile.weights.description import describe
 from runtime.errors import StillframeError
+from tests.support import tiny
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 11422654\n"
 
@@ -133,3 +134,18 @@ def test_both_spellings_of_the_rotary_settings_give_one_model(checkpoint):
 def test_a_checkpoint_is_greedy_unless_it_asks_to_sample(checkpoint, fields, sampling):
     edit(checkpoint / "generation_config.json", **fields)
     assert describe(checkpoint).sampling == sampling
+
+
+@pytest.mark.parametrize(
+    ("module", "fields", "named"),
+    [
+        ("1_Pooling", {"pooling_mode": "mean"}, "mean pooling"),
+        ("1_Pooling", {"pooling_mode_cls_token": True, "pooling_mode_lasttoken": False}, "cls_token pooling"),
+        ("2_Dense", {"in_features": 64}, "the layer 2_Dense"),
+    ],
+)
+def test_a_checkpoint_that_embeds_in_another_way_is_refused(checkpoint, tmp_path, module, fields, named):
+    (checkpoint / module).mkdir()
+    edit(checkpoint / module / "config.json", **fields)
+    with pytest.raises(StillframeError, match=f"embeds with {named}"):
+        tiny.build_inline(checkpoint, tmp_path / "package", "workload=embed")
