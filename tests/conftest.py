@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from compile.backends import eager
 from compile.config import buckets
 from runtime import Engine
-from tests.support import kernel_cache, tiny
+from tests.support import embedding, kernel_cache, tiny
 from tests.support.gpu import has_gpu
 from tests.support.reference import TextTransformers, Transformers
 
@@ -132,3 +132,21 @@ def text_engine(text_package):
 @pytest.fixture(scope="session")
 def text_reference(text_checkpoint):
     return TextTransformers(text_checkpoint)
+
+
+@pytest.fixture(scope="session")
+def vision_embed(tmp_path_factory):
+    """Qwen3-VL under `workload=embed`: its `checkpoint`, `package`, `frontend`, `engine` and `reference`."""
+    with embedding.loaded(tiny.QWEN, tmp_path_factory.mktemp("vision-embed")) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def text_embed(tmp_path_factory):
+    with embedding.loaded(tiny.TEXT, tmp_path_factory.mktemp("text-embed")) as model:
+        yield model
+
+
+@pytest.fixture(params=["vision_embed", "text_embed"])
+def any_embed(request):
+    return request.getfixturevalue(request.param)
