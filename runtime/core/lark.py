@@ -1,6 +1,7 @@
 """Writes the grammar of a reply in llguidance's Lark syntax: JSON of a schema, or tool calls, or either."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from runtime.core.protocol import ToolParams
 _WHITESPACE = r" |\n[ \t]{0,32}"
 _FLAT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "description", "title", "$schema"}
 _PARAMETER_BITS = 64
+# Its group is a lookaround, a word boundary or a backreference. Any other escape is passed over.
+_LOOKAROUND = re.compile(r"(\(\?<?[=!]|\\[bBk1-9])|\\.")
 
 
 def grammar_sources(
@@ -41,8 +44,22 @@ def _source(schema: str | None, tools: ToolParams | None, tags: tuple[int, ...],
 
 
 def json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
-    """With `lenient`, llguidance warns of a keyword that it cannot enforce, and enforces the rest."""
+    """With `lenient`, a keyword that llguidance cannot enforce is passed over, or removed from `schema`."""
+    if lenient:
+        _drop_lookarounds(schema)
     return f"%json {json.dumps(schema | {'x-guidance': {'whitespace_pattern': _WHITESPACE, 'lenient': lenient}})}"
+
+
+def _drop_lookarounds(schema: dict[str, Any]) -> None:
+    """Removes each `pattern` that llguidance fails on even when lenient, such as Zod's for an email address."""
+    pending: list[Any] = [schema]
+    while pending:
+        if isinstance(part := pending.pop(), list):
+            pending += part
+        elif isinstance(part, dict):
+            if isinstance(pattern := part.get("pattern"), str) and any(_LOOKAROUND.findall(pattern)):
+                del part["pattern"]
+            pending += (value for key, value in part.items() if key not in ("const", "enum"))
 
 
 def _is_flat(schema: dict[str, Any]) -> bool:

@@ -312,6 +312,7 @@ def test_with_a_response_format_a_reply_is_its_json_or_calls(words, grammars):
 
 FREE = {"type": "function", "function": {"name": "light", "parameters": {}}}
 SET = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+MAIL = {"anyOf": [{"type": "string", "pattern": r"^(?!\.)\w+@\w+$"}]}
 
 
 @pytest.mark.parametrize(
@@ -328,8 +329,13 @@ SET = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
         (FREE, ["{}", '{"a": 1}'], ["[]"]),
         (tool("light", rooms=SET), ['{"rooms": [1, 1]}'], ['{"rooms": ["a"]}']),
         (tool("light", scene={"enum": []}, on={"type": "boolean"}), ['{"on": true}'], ['{"scene": ""}']),
+        (
+            tool("light", to=MAIL, pattern={"type": "string", "pattern": r"^\(?!\\b$"}),
+            ['{"to": "a@b"}', r'{"pattern": "(!\\b"}'],
+            ['{"to": 1}', '{"pattern": "a"}'],
+        ),
     ],
-    ids=["any-order", "strict", "odd-key", "no-parameters", "any-object", "lenient", "empty-enum"],
+    ids=["any-order", "strict", "odd-key", "no-parameters", "any-object", "lenient", "empty-enum", "lookaround"],
 )
 def test_which_arguments_a_tool_takes(words, grammars, described, allowed, others):
     def allows(arguments):
