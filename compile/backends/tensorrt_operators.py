@@ -93,7 +93,9 @@ class TensorRTOperators(Operators):
             return unbatched(attention(batched(q).float(), batched(k).float(), batched(v).float(), causal).half())
 
         # TensorRT fuses these products to the same kernel, and `use_fp32_acc` does reach them.
-        parts = 1 if visible is None and HAS_ATTENTION and q.dtype == torch.float16 else HEAD_GROUPS
+        # TensorRT-RTX 1.4 computes causal attention wrongly when it is given all the heads at once.
+        whole = visible is None and not causal and HAS_ATTENTION and q.dtype == torch.float16
+        parts = 1 if whole else HEAD_GROUPS
         if causal:
             visible = count(k) <= count(q)[:, None]
         bias = None if visible is None else ((visible.float() - 1) * -HIDDEN).to(q.dtype)[None, None]
