@@ -23,9 +23,8 @@ from runtime.media.processor import (
     option_above,
     pixels_outside,
     refuse_option,
-    to_tile,
 )
-from runtime.media.resizing import resize
+from runtime.media.resizing import resize_to_tile
 from runtime.package.tokenizer import Tokenizer
 
 MAX_ASPECT = 200
@@ -124,8 +123,8 @@ class Qwen3VLProcessor(Processor, frozen=True, tag="qwen3_vl"):
         return list(dict.fromkeys(filter(None, map(nearest, buckets))))
 
     def cut(self, image: Image.Image) -> Picture:
-        resized = resize(image, self.canonical_size(*image.size), Image.Resampling.BICUBIC)
-        return Picture((to_tile(resized, self.patch, self.merge),), self.image_token, spatial=True)
+        tile = resize_to_tile(image, self.canonical_size(*image.size), self.patch, self.merge)
+        return Picture((tile,), self.image_token, spatial=True)
 
     def cut_frames(self, earlier: Image.Image, later: Image.Image) -> Picture:
         pair = pair_frames(self.cut(earlier).tiles[0], self.cut(later).tiles[0])

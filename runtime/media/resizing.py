@@ -1,50 +1,58 @@
-"""Pillow's resize, to the same bytes, on several cores. It is most of the time that a camera's frame takes to prepare.
+"""Resizes a picture to Pillow's own bytes and patchifies it, on several cores. That is most of a frame's preparation.
 
 A frame within the pixel budget often changes on one axis alone, as 1280×720 does to 1280×704. No line of pixels along
-that axis affects another, so the picture can be cut into strips. On two axes the bytes depend on which Pillow takes
-first, and its releases differ in that, so such a resize is left whole.
+that axis affects another, so the picture goes in strips, each straight into the tile, and is never copied whole. On two
+axes the bytes depend on which Pillow takes first, and its releases differ in that, so such a resize is left whole.
 """
 
-import itertools
+import functools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 from PIL import Image
 
-MAX_STRIPS = 6
-# Below this, starting the threads costs what they save. Above it, the strips' copies would take too much memory.
-MIN_PIXELS, MAX_PIXELS = 640 * 480, 3840 * 2160
-# Strips take a little more work in all, which a server that prepares several pictures at once has no cores for.
-_in_strips = threading.Lock()
+from runtime.core.protocol import Tile
+from runtime.media.processor import to_tile
+
+STRIPS = 10
+# Strips on threads take a little more work in all, which a server that prepares several pictures has no cores for.
+_on_threads = threading.Lock()
 
 
-def resize(image: Image.Image, size: tuple[int, int], resample: Image.Resampling) -> Image.Image:
-    """As `image.resize`, for an RGB image."""
-    strips = min(len(os.sched_getaffinity(0)), MAX_STRIPS, *size)
-    one_axis = (image.width == size[0]) != (image.height == size[1])
-    pays = strips > 1 and MIN_PIXELS <= image.width * image.height <= MAX_PIXELS
-    if not (one_axis and pays and _in_strips.acquire(blocking=False)):
-        return image.resize(size, resample)
-    try:
-        return _resize_strips(image, size, resample, strips)
-    finally:
-        _in_strips.release()
+@functools.cache
+def _threads(pid: int) -> ThreadPoolExecutor:
+    """By process, as a forked one has none of its parent's threads."""
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), STRIPS), "stillframe-resize")
 
 
-def _resize_strips(image: Image.Image, size: tuple[int, int], resample: Image.Resampling, strips: int) -> Image.Image:
-    axis = int(image.width == size[0])
+def resize_to_tile(image: Image.Image, size: tuple[int, int], patch: int, merge: int) -> Tile:
+    """An RGB image after a bicubic resize to `size`, whose sides are multiples of `patch * merge`."""
+    if (image.width == size[0]) == (image.height == size[1]):
+        return to_tile(image.resize(size, Image.Resampling.BICUBIC), patch, merge)
+    side = patch * merge
+    columns, rows = size[0] // side, size[1] // side
+    pixels = np.empty((rows, columns, merge, merge, patch, patch * 3), np.uint8)
+    upright = image.height != size[1]  # Whether the strips run from top to bottom.
 
-    def point(along: int, across: int) -> tuple[int, int]:
-        return (across, along) if axis else (along, across)
+    def place(tokens: np.ndarray) -> None:
+        start, stop = int(tokens[0]), int(tokens[-1]) + 1
+        target = pixels[:, start:stop] if upright else pixels[start:stop]
+        box = (start * side, 0, stop * side, image.height) if upright else (0, start * side, image.width, stop * side)
+        down, across = target.shape[:2]
+        strip = image.crop(box).resize((across * side, down * side), Image.Resampling.BICUBIC)
+        target[:] = np.asarray(strip).reshape(down, merge, patch, across, merge, -1).transpose(0, 3, 1, 4, 2, 5)
 
-    def resize_strip(edges: tuple[int, int]) -> None:
-        start, stop = edges
-        strip = image.crop((*point(0, start), *point(image.size[axis], stop)))
-        result.paste(strip.resize(point(size[axis], stop - start), resample), point(0, start))
-
-    image.load()  # Or every strip would read its file at once.
-    result = Image.new(image.mode, size, None)  # None leaves it uninitialized.
-    with ThreadPoolExecutor(strips, "stillframe-resize") as pool:
-        list(pool.map(resize_strip, itertools.pairwise(size[1 - axis] * n // strips for n in range(strips + 1))))
-    return result
+    count = columns if upright else rows
+    strips = np.array_split(np.arange(count), min(STRIPS, count))
+    if _on_threads.acquire(blocking=False):
+        try:
+            image.load()  # Or every strip would read its file at once.
+            list(_threads(os.getpid()).map(place, strips))
+        finally:
+            _on_threads.release()
+    else:
+        for strip in strips:
+            place(strip)
+    return Tile(pixels.reshape(rows * columns, merge * merge, -1), rows, columns)
