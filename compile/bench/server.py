@@ -25,7 +25,7 @@ from compile.steps import Children
 from runtime.errors import StillframeError
 from runtime.http.settings import KEY_VARIABLE
 from runtime.package.folder import Package
-from runtime.platform.process import bind_death_signal, module_command
+from runtime.platform.process import module_command
 from runtime.platform.system import is_jetson
 
 CHAT_ROUTE = "/v1/chat/completions"
@@ -132,16 +132,9 @@ def process_group(command: Sequence[str], log: Path) -> Iterator["subprocess.Pop
     """Runs a command in a process group of its own, which is killed at the end of the block."""
     keyless = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}  # The clients send no key.
     # A signal to the benchmark's group no longer reaches the server, so Linux must kill it when the benchmark dies.
-    die_with_parent = bind_death_signal()
+    tied = ["setpriv", "--pdeathsig", "KILL", *command]
     with log.open("wb") as output:
-        leader = subprocess.Popen(
-            command,
-            stdout=output,
-            stderr=output,
-            env=keyless,
-            start_new_session=True,
-            preexec_fn=die_with_parent,  # noqa: PLW1509 (one system call, which takes no lock)
-        )
+        leader = subprocess.Popen(tied, stdout=output, stderr=output, env=keyless, start_new_session=True)
     try:
         yield leader
     finally:

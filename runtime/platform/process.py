@@ -41,13 +41,6 @@ def module_command(module: str) -> list[str]:
     return [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {run}"]
 
 
-def bind_death_signal() -> Callable[[], int]:
-    """The system call that has Linux kill its caller when the parent ends. Once bound, it is safe after a fork."""
-    prctl = ctypes.CDLL(None, use_errno=True).prctl
-    prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
-    return functools.partial(prctl, _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-
 def die_with_parent() -> None:
     """Has Linux kill this process when its parent ends. Call it first in a child of `multiprocessing`.
 
@@ -57,7 +50,9 @@ def die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     if parent is None:
         raise RuntimeError("die_with_parent() is for a process that multiprocessing started")
-    if bind_death_signal()():
+    prctl = ctypes.CDLL(None, use_errno=True).prctl
+    prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
+    if prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
     if os.getppid() != parent.pid:  # The parent ended before the call, so no signal will come.
         signal.raise_signal(signal.SIGKILL)
