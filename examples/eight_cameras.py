@@ -153,6 +153,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20, help="how long to measure for (default: 20)")
     options = parser.parse_args()
     memory.share_one_heap()  # As `watch` does.
+    memory.share_one_gpu_queue()
     with cameras() as file, contextlib.closing(Frontend(options.package)) as frontend:
         measure(frontend, file, options.seconds)
 

@@ -20,8 +20,13 @@ from runtime.device.backends.triton import LAUNCHES
 SUFFIX = ".zip"
 GENERATES = UNPACKS = True
 
-# Launches are matched to cubins by their kernels' names.
-_UNIQUE_NAMES: dict[str, object] = {"triton.unique_kernel_names": True, "triton.unique_user_kernel_names": True}
+_OPTIONS: dict[str, object] = {
+    # Launches are matched to cubins by their kernels' names.
+    "triton.unique_kernel_names": True,
+    "triton.unique_user_kernel_names": True,
+    # A kernel that asserts makes the driver reserve memory for device-side calls. The runtime checks its indices.
+    "assert_indirect_indexing": False,
+}
 
 
 def obstacle(device: str) -> str | None:
@@ -34,7 +39,7 @@ def lower(block: Block, device: str, path: Path) -> str:
     ops = TritonOperators(block)
     with tempfile.TemporaryDirectory() as folder:
         compiled = Path(folder, f"block{inductor.SUFFIX}")
-        inductor.compile_block(block, device, ops, inductor.GPU_OPTIONS | _UNIQUE_NAMES, compiled)
+        inductor.compile_block(block, device, ops, inductor.GPU_OPTIONS | _OPTIONS, compiled)
         with zipfile.ZipFile(compiled) as archive:
             recorder = LaunchRecorder(archive.read(name) for name in archive.namelist() if name.endswith(".cubin"))
         run, buckets = loader.load(compiled, device), []

@@ -15,7 +15,7 @@ from runtime.package.manifest import VISION_PROGRAMS
 from runtime.package.safetensors import TensorEntry, read_header
 from runtime.platform.system import is_jetson
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES, _SMALL_BYTES = 4 << 20, 1 << 20
 
 
 def split_stages(package: Package) -> tuple[Package, Package | None]:
@@ -82,15 +82,17 @@ def load_weights(
     """Uploads the wanted tensors through two alternating pinned buffers, and checks each file's checksum.
 
     Each file gets its own allocation: on a Jetson, one large allocation can fail where several smaller ones succeed.
+    Small tensors share one, or they would take each of the others just past a multiple of the GPU's 2 MiB pages.
     """
-    pointers: dict[str, Pointer] = {}
+    read = [[tensor for tensor in tensors if tensor.name in wanted] for tensors in shards.values()]
+    pointers = _place([t for tensors in read for t in tensors if t.spec.nbytes < _SMALL_BYTES], device)
     buffers = [device.staging(_CHUNK_BYTES), device.staging(_CHUNK_BYTES)]
     events = [device.record_event(), device.record_event()]
     slots = itertools.cycle((0, 1))
-    for name, tensors in shards.items():
-        if not (total := sum(aligned(tensor.spec.nbytes) for tensor in tensors if tensor.name in wanted)):
+    for (name, tensors), own in zip(shards.items(), read, strict=True):
+        if not own:
             continue
-        pointer = device.allocate(total)
+        pointers |= _place([tensor for tensor in own if tensor.name not in pointers], device)
         with (package.folder / name).open("rb") as file:
             digest = xxhash.xxh3_64(file.read(tensors[0].start))
             for tensor in tensors:
@@ -100,13 +102,20 @@ def load_weights(
                     chunk = buffers[slot][: min(_CHUNK_BYTES, size - offset)]
                     file.readinto(chunk.data)
                     if kept:
-                        device.upload(pointer.at(offset), chunk)
+                        device.upload(pointers[tensor.name].at(offset), chunk)
                     events[slot] = device.record_event()
                     digest.update(chunk.data)
-                if kept:
-                    pointers[tensor.name], pointer = pointer, pointer.at(aligned(size))
             if is_jetson():  # Its GPU cannot always reclaim the page cache, which would hold a second copy.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         package.check(name, digest.hexdigest())
     device.record_event().wait()
     return pointers
+
+
+def _place(tensors: Sequence[TensorEntry], device: Device) -> dict[str, Pointer]:
+    """In one allocation."""
+    if not tensors:
+        return {}
+    *offsets, total = itertools.accumulate((aligned(tensor.spec.nbytes) for tensor in tensors), initial=0)
+    start = device.allocate(total)
+    return {tensor.name: start.at(offset) for tensor, offset in zip(tensors, offsets, strict=True)}
