@@ -10,14 +10,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from compile.backends.kernels import linear, matmul, quantized
+from compile.backends.kernels import linear, matmul, quantized, rowwise
 from compile.backends.kernels.flash import flash
 from compile.backends.kernels.paged import paged
 from compile.backends.kernels.sampler import sample
 from compile.config.buckets import FEW_ROWS, SOME_ROWS
 from compile.config.hardware import multiprocessors, seconds_per_call
 from compile.graph.blocks import Attention, Block, empty
-from compile.graph.operators import Dense, Matrix, Norm, Operators, Rotary, SamplerState, Step, Tree, batched, unbatched
+from compile.graph.operators import (
+    Dense,
+    KeyFrame,
+    Matrix,
+    Norm,
+    Operators,
+    Rotary,
+    SamplerState,
+    Step,
+    Tree,
+    batched,
+    unbatched,
+)
 from compile.weights.matrices import FP8_BLOCK, Fp8Matrix, IntMatrix, QuantizedMatrix, Reordered
 
 # The most weights to dequantize at once. Every decoder matrix is smaller, and an LM head goes in slices.
@@ -273,6 +285,15 @@ class GpuOperators(LinearOperators):
     def gelu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         # Private API, torch 2.8 to 2.14. On a GPU it is cuBLASLt's GELU epilogue, which is the tanh form.
         return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
+
+    def rotate(self, qkv: Tensor, heads: int, rotary: Rotary) -> Tensor:
+        norm, eps, cos, sin = rotary
+        rotated: Tensor = rowwise.rotate(qkv.contiguous(), heads, norm, eps, cos.contiguous(), sin.contiguous())
+        return rotated
+
+    def splice(self, frame: KeyFrame, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        whole: tuple[Tensor, Tensor] = rowwise.splice(k, v, *frame)
+        return whole
 
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, length: Tensor | None) -> Tensor:
         return self.kernel(q, k, v, [] if length is None else [length], False)

@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 
 from compile.backends.gpu import TILINGS, GpuOperators, stored_as
-from compile.backends.kernels import matmul, persistent
+from compile.backends.kernels import matmul, persistent, rowwise
 from compile.backends.kernels.flash import flash
 from compile.config.buckets import FEW_ROWS, SOME_ROWS
 from compile.config.hardware import multiprocessors, seconds_per_call
 from compile.graph.blocks import Block, empty, spec_of
-from compile.graph.operators import Dense, Matrix, Norm, Operators, Tree, rms_norm
+from compile.graph.operators import Dense, Matrix, Norm, Operators, Tree
 from compile.weights.matrices import Fp8Matrix, QuantizedMatrix
 from runtime.package.manifest import Spec
 
+_TIMED_LENGTHS = 2
+
 
 class Product(NamedTuple):
-    """The autotuning key of a matrix product. Its rows are those of the block's typical shape."""
+    """The autotuning key of a matrix product."""
 
     weight: Spec
     scales: Spec | None
@@ -50,7 +52,7 @@ class _Products(Operators):
         has_kernel = rows <= FEW_ROWS or rounds or (rows <= SOME_ROWS and matrix.has_int_kernel(x.dtype))
         if has_kernel or not isinstance(matrix, (Dense, QuantizedMatrix)):
             return super().project(x, matrix, norm, gated, residual)
-        x = x if norm is None else rms_norm(x, *norm).to(x.dtype)
+        x = x if norm is None else rowwise.rms_norm(x.contiguous(), *norm)
         return self._matmul(x, stored_as(matrix), None, "swiglu" if gated else "none", residual)
 
     def _matmul(
@@ -75,10 +77,10 @@ class _Products(Operators):
 class _ProductCollector(_Products):
     def __init__(self) -> None:
         super().__init__()
-        self.inputs: dict[Product, Spec] = {}
+        self.inputs: dict[Product, list[Spec]] = {}
 
     def product(self, product: Product, x: Tensor, *arguments: Any) -> Tensor:
-        self.inputs.setdefault(product, spec_of(x))
+        self.inputs.setdefault(product, []).append(spec_of(x))
         return x.new_empty(x.shape[0], product.weight.shape[0] // (2 if product.activation == "swiglu" else 1))
 
 
@@ -88,9 +90,13 @@ class TritonOperators(_Products, GpuOperators):
     def __init__(self, block: Block) -> None:
         GpuOperators.__init__(self, block)
         collector = _ProductCollector()
-        for specs in (block.typical(), block.uses[-1]):  # The typical shape may have too few rows for some.
+        typical = block.uses.index(block.typical())
+        # One length alone may happen to suit a tile. The typical one may have too few rows for some products.
+        for specs in dict.fromkeys([*block.uses[typical : typical + _TIMED_LENGTHS], block.uses[-1]]):
             block.function(collector)(*(empty(spec, "meta") for spec in specs))
-        self._products = {product: _fastest_tiling(product, x) for product, x in collector.inputs.items()}
+        self._products = {
+            product: _fastest_tiling(product, *inputs[:_TIMED_LENGTHS]) for product, inputs in collector.inputs.items()
+        }
         tuned = (f"{product.kind} {product.weight.shape}: {tiling}" for product, tiling in self._products.items())
         self.remark = "; ".join(filter(None, [self.remark, *tuned]))
 
@@ -116,7 +122,7 @@ def _multiply(
 
 
 @functools.cache
-def _fastest_tiling(product: Product, x: Spec) -> list[int]:
+def _fastest_tiling(product: Product, x: Spec, *longer: Spec) -> list[int]:
     """Times them on random values, as zeros draw less power and would leave the clocks higher."""
     candidates = matmul.tilings(x.shape[0], product.kind, product.group, getattr(torch, x.dtype))
     if product.kind == "plain" and (with_tma := persistent.tilings(empty(x, "meta"), multiprocessors())):
@@ -129,11 +135,16 @@ def _fastest_tiling(product: Product, x: Spec) -> list[int]:
         return tensor.normal_(std=0.05) if tensor.is_floating_point() else tensor.random_(120)
 
     outputs = product.weight.shape[0]
-    arguments: list[Any] = [random(x), random(product.weight), product.scales and random(product.scales)]
-    arguments += [product.kind, product.group, random(Spec(x.dtype, (outputs,))) if product.biased else None]
-    arguments += [product.activation, random(Spec(x.dtype, (x.shape[0], outputs))) if product.added else None]
+    stored: list[Any] = [random(product.weight), product.scales and random(product.scales), product.kind, product.group]
+    bias = random(Spec(x.dtype, (outputs,))) if product.biased else None
+
+    def seconds(tiling: list[int], x: Spec) -> float:
+        residual = random(Spec(x.dtype, (x.shape[0], outputs))) if product.added else None
+        arguments: list[Any] = [random(x), *stored, bias, product.activation, residual]
+        return seconds_per_call(functools.partial(_multiply, tiling, *arguments), "cuda", 0.03)
+
     times = []
     for tiling in candidates:
         with suppress(Exception):  # Too much shared memory, or a tile that an older Triton refuses.
-            times.append((seconds_per_call(functools.partial(_multiply, tiling, *arguments), "cuda", 0.05), tiling))
+            times.append((sum(seconds(tiling, spec) / spec.shape[0] for spec in (x, *longer)), tiling))
     return min(times, default=(0.0, candidates[-1]))[1]

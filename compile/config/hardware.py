@@ -20,6 +20,7 @@ from runtime.platform.system import is_jetson, read_processor
 # The peak memory of a process that compiles a block, with its compilers, and that of a process that serves.
 PROCESS_BYTES = 2_000_000_000
 SERVING_BYTES = 900_000_000
+_FEW_MULTIPROCESSORS = 16
 
 
 def choose_placement(settings: Settings, stage: str) -> Placement:
@@ -113,8 +114,12 @@ def _cpuinfo() -> str:
     return Path("/proc/cpuinfo").read_text()
 
 
-def seconds_per_call(run: Callable[[], object], device: str, duration: float = 0.1, calls: int = 4) -> float:
-    """The minimum of many runs, as other work and a cold clock only add time. On a GPU, it replays a CUDA graph."""
+def seconds_per_call(run: Callable[[], object], device: str, duration: float = 0.1, calls: int = 0) -> float:
+    """The minimum of many runs, as other work and a cold clock only add time.
+
+    On a GPU, it replays a CUDA graph of so many calls. By default that is four, which hide the launch, or one where
+    calls are long, as another process's time slice would then fall into every replay.
+    """
     run()
     times: list[float] = []
     if device == "cpu":
@@ -125,6 +130,7 @@ def seconds_per_call(run: Callable[[], object], device: str, duration: float = 0
             times.append(time.perf_counter() - start)
         return min(times)
 
+    calls = calls or (1 if multiprocessors() <= _FEW_MULTIPROCESSORS else 4)
     graph, stream = torch.cuda.CUDAGraph(), timing_stream()
     with torch.cuda.graph(graph, stream=stream):
         for _ in range(calls):

@@ -78,24 +78,10 @@ class Tree(NamedTuple):
 class KeyFrame(NamedTuple):
     """One layer's keys and values of every camera's key frame, and where this pass's T tokens meet them."""
 
-    keys: Tensor  # [rows, ...]. Row 0 belongs to no camera.
+    keys: Tensor  # [rows, heads, D], or [rows, patches, heads, D]. Row 0 belongs to no camera.
     values: Tensor
     sources: Tensor  # [S]: for each token of the whole sequence, its row in this pass, or minus its stored row
     targets: Tensor  # [T]: the row that stores each of this pass's tokens, or 0
-
-    def splice(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores those of these keys and values [T, ...] that have a target. Returns the whole sequence's, [S, ...]."""
-        rows = (-1, *[1] * (k.ndim - 1))
-
-        def whole(stored: Tensor, fresh: Tensor) -> Tensor:
-            # Reading only what the write returns lets Inductor write in place.
-            stored = stored.index_copy_(0, self.targets.long(), torch.where(self.targets.view(rows) > 0, fresh, 0))
-            computed, reused = (
-                x.index_select(0, index.clamp(min=0)) for x, index in ((fresh, self.sources), (stored, -self.sources))
-            )
-            return torch.where(self.sources.view(rows) >= 0, computed, reused)
-
-        return whole(self.keys, k), whole(self.values, v)
 
 
 class KeyedTree(NamedTuple):
@@ -122,13 +108,6 @@ class Rotary(NamedTuple):
     def __call__(self, heads: Tensor, first: int = 0) -> Tensor:
         normed = heads.float() if self.norm is None else rms_norm(heads, self.norm[first:], self.eps)
         return rotate(normed, self.cos, self.sin, heads.dtype)
-
-    def split(self, qkv: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-        """[T, (heads + 2 KV heads) × D] → q [T, heads, D], k and v [T, KV heads, D]"""
-        qkv = qkv.unflatten(1, (-1, 2 * self.cos.shape[1]))
-        heads = qkv.shape[1] - 2 * kv_heads
-        qk = self(qkv[:, : heads + kv_heads])
-        return qk[:, :heads], qk[:, heads:], qkv[:, heads + kv_heads :]
 
 
 class Step(NamedTuple):
@@ -229,6 +208,31 @@ class Operators:
         """A linear layer and then tanh GELU."""
         return self.gelu(self.linear(x, weight, bias), "tanh")
 
+    def split_heads(self, qkv: Tensor, rotary: Rotary, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+        """[T, (heads + 2 KV heads) × D] → q [T, heads, D] and k [T, KV heads, D], which are rotated, and v"""
+        qkv = qkv.unflatten(1, (-1, 2 * rotary.cos.shape[1]))
+        heads = qkv.shape[1] - 2 * kv_heads
+        qk = self.rotate(qkv, heads + kv_heads, rotary)
+        return qk[:, :heads], qk[:, heads:], qkv[:, heads + kv_heads :]
+
+    def rotate(self, qkv: Tensor, heads: int, rotary: Rotary) -> Tensor:
+        """The first so many heads, after RoPE."""
+        return rotary(qkv[:, :heads])
+
+    def splice(self, frame: KeyFrame, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores those of a pass's keys and values that have a target, and returns the whole sequence's."""
+        rows = (-1, *[1] * (frame.keys.ndim - 1))
+
+        def whole(stored: Tensor, own: Tensor) -> Tensor:
+            fresh = own.reshape(-1, *stored.shape[1:])
+            # Reading only what the write returns lets Inductor write in place.
+            stored = stored.index_copy_(0, frame.targets.long(), torch.where(frame.targets.view(rows) > 0, fresh, 0))
+            computed = fresh.index_select(0, frame.sources.clamp(min=0))
+            reused = stored.index_select(0, (-frame.sources).clamp(min=0))
+            return torch.where(frame.sources.view(rows) >= 0, computed, reused).flatten(0, -3)
+
+        return whole(frame.keys, k), whole(frame.values, v)
+
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, length: Tensor | None) -> Tensor:
         """Bidirectional attention to the first `length` tokens, or to all of them."""
         return self.attend(q, k, v, None if length is None else (count(k) < length)[None], causal=False)
@@ -257,7 +261,8 @@ class Operators:
         With `decode`, each sequence has exactly one token.
         """
         register()
-        attended: Tensor = torch.ops.stillframe.attend_paged(*rotary.split(qkv, cache.shape[2]), cache, *step)
+        q, k, v = self.split_heads(qkv, rotary, cache.shape[2])
+        attended: Tensor = torch.ops.stillframe.attend_paged(q, k, v, cache, *step)
         return attended.flatten(1)
 
     def sample(self, logits: Tensor, sequences: Tensor, state: SamplerState) -> Tensor:

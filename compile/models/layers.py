@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from compile.graph.blocks import block
-from compile.graph.operators import KeyFrame, Norm, Operators, rotate
+from compile.graph.operators import KeyFrame, Norm, Operators, Rotary
 
 
 class OperatorModule(nn.Module):
@@ -116,15 +116,15 @@ class VisionBlock(OperatorModule):
     ) -> Tensor:
         """If the tile is padded, `patches` [1] counts the real ones. A key frame holds the tokens that x lacks."""
         x, heads = grouped.flatten(0, 1), self.heads
-        qkv = self.qkv(self.norm1(x)).unflatten(1, (3 * heads, -1))
-        qk = qkv[:, : 2 * heads]
-        if rotary is not None:
-            qk = rotate(qk.float(), rotary[0].flatten(0, 1), rotary[1].flatten(0, 1), x.dtype)
-        k, v = qk[:, heads:], qkv[:, 2 * heads :]
+        qkv = self.qkv(self.norm1(x))
+        if rotary is None:
+            qkv = qkv.unflatten(1, (3 * heads, -1))
+            q, k, v = qkv[:, :heads], qkv[:, heads : 2 * heads], qkv[:, 2 * heads :]
+        else:
+            q, k, v = self.ops.split_heads(qkv, Rotary(None, 0.0, *(table.flatten(0, 1) for table in rotary)), heads)
         if frame is not None:
-            by_token = (-1, grouped.shape[1])
-            k, v = (whole.flatten(0, 1) for whole in frame.splice(k.unflatten(0, by_token), v.unflatten(0, by_token)))
-        attended = self.ops.attend_all(qk[:, :heads], k, v, patches)
+            k, v = self.ops.splice(frame, k, v)
+        attended = self.ops.attend_all(q, k, v, patches)
         x = self.proj(attended.flatten(1), residual=x)
         out: Tensor = self.fc2(self.ops.gelu_linear(self.norm2(x), self.fc1.weight, self.fc1.bias), residual=x)
         return out.view_as(grouped)

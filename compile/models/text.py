@@ -1,5 +1,6 @@
 """A Llama-style decoder over a flat list of T tokens. Qwen3 adds QK-norm."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -40,7 +41,9 @@ class TextLayer(OperatorModule):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Mask) -> Tensor:
         q, k, v = self.project_qkv(x, cos, sin)
         if isinstance(tree, KeyedTree):
-            return self.mlp(x, self.ops.attend_at(q, *tree.frame.splice(k, v), tree.indices, tree.end).flatten(1))
+            return self.mlp(
+                x, self.ops.attend_at(q, *self.ops.splice(tree.frame, k, v), tree.indices, tree.end).flatten(1)
+            )
         return self.mlp(x, self.ops.attend_text(q, k, v, tree).flatten(1))
 
     @block("text_prefill")
@@ -68,7 +71,7 @@ class TextLayer(OperatorModule):
     def project_qkv(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """x [T, H] → q [T, heads, D], k and v [T, KV heads, D]"""
         qkv = self.ops.project(x, self.qkv, self.norm1())
-        return Rotary(self.qk_norm, self.eps, cos, sin).split(qkv, self.kv_heads)
+        return self.ops.split_heads(qkv, Rotary(self.qk_norm, self.eps, cos, sin), self.kv_heads)
 
     def mlp(self, x: Tensor, attended: Tensor) -> Tensor:
         """The output projection and the MLP."""
@@ -82,7 +85,7 @@ class TextLayer(OperatorModule):
         q = self.project_qkv(x, cos, sin)[0]
         if isinstance(tree, KeyedTree):
             indices = tree.indices.index_select(0, rows)
-            return self.mlp(x, self.ops.attend_at(q, *tree.frame.splice(k, v), indices, tree.end).flatten(1))
+            return self.mlp(x, self.ops.attend_at(q, *self.ops.splice(tree.frame, k, v), indices, tree.end).flatten(1))
         return self.mlp(x, self.ops.attend_rows(q, k, v, rows, tree).flatten(1))
 
 
@@ -196,7 +199,9 @@ class TextModel(OperatorModule):
         """
         logits = self.logits(self.layers[-1].at_rows(x, cos, sin, rows, tree))
         peak = logits.amax(1, keepdim=True)
-        total = (logits - peak).exp().sum(1).log() + peak[:, 0]
+        # In two steps, or Inductor gives a whole row to one program.
+        runs = (logits - peak).exp().unflatten(1, (-1, math.gcd(logits.shape[1], 128))).sum(2)
+        total = runs.sum(1).log() + peak[:, 0]
         picked = logits.flatten().index_select(0, picks) - total.index_select(0, picks // logits.shape[1])
         return logits[0] - total[:1], picked
 

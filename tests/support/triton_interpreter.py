@@ -61,6 +61,14 @@ def multiply_with_tma(*arguments):
     return persistent.launch(persistent.persistent_kernel, *arguments)
 
 
+def row_by_row(name, *arguments):
+    """With the arguments, which it may write to."""
+    from compile.backends.kernels import rowwise
+
+    kernel = {"rms_norm": rowwise.norm_kernel, "rotate": rowwise.rotary_kernel, "splice": rowwise.splice_kernel}[name]
+    return getattr(rowwise, f"launch_{name}")(kernel, *arguments), arguments
+
+
 def project(x, *arguments):
     from compile.backends.kernels import linear
 

@@ -96,7 +96,7 @@ class CpuOperators(Operators):
 
     def attend_paged(self, qkv: Tensor, rotary: Rotary, cache: Tensor, step: Step, decode: bool) -> Tensor:
         if decode:
-            attended = attend_tokens(*rotary.split(qkv, cache.shape[2]), cache, step.sequences)
+            attended = attend_tokens(*self.split_heads(qkv, rotary, cache.shape[2]), cache, step.sequences)
             if attended is not None:
                 return attended
         return super().attend_paged(qkv, rotary, cache, step, decode)

@@ -12,24 +12,25 @@ from torch.library import triton_op, wrap_triton
 
 @triton.jit
 def _attend_keys(  # type: ignore[no-untyped-def]
-    acc, row_sum, row_max, q, rows, keys, values, key_stride, value_stride, ends, start, stop, limit,
+    acc, row_sum, row_max, q, rows, keys, values, key_stride, value_stride, ends, start, stop, gap, limit,
     SCALE: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr,
     EDGE: tl.constexpr, CAUSAL: tl.constexpr, TREE: tl.constexpr,
 ):  # fmt: skip
-    """Online softmax over keys `start` to `stop`. Without EDGE, all of them are below `limit` and need no mask."""
+    """Online softmax over keys `start` to `stop`. Without EDGE, all of them are below `limit` and need no mask.
+
+    In a TREE, `gap` keys after the first block are skipped.
+    """
     dims = tl.arange(0, WIDTH)
-    for first in tl.range(start, stop, KEYS):
+    for first in tl.range(start, stop - gap, KEYS):
         columns = first + tl.arange(0, KEYS)
+        if TREE:
+            columns += tl.where(first > start, gap, 0)
         key_at = keys + columns[:, None] * key_stride + dims[None, :]
         value_at = values + columns[:, None] * value_stride + dims[None, :]
-        if EDGE or D != WIDTH:
-            valid = (columns[:, None] < limit) & (dims[None, :] < D)
-            k = tl.load(key_at, valid, 0.0)
-            v = tl.load(value_at, valid, 0.0)
-        else:
-            k = tl.load(key_at)
-            v = tl.load(value_at)
+        valid = (columns[:, None] < limit) & (dims[None, :] < D)
+        k = tl.load(key_at, valid, 0.0) if EDGE or D != WIDTH else tl.load(key_at)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        v = tl.load(value_at, valid, 0.0) if EDGE or D != WIDTH else tl.load(value_at)
         if CAUSAL:
             scores = tl.where(columns[None, :] <= rows[:, None], scores, float("-inf"))
         elif EDGE:
@@ -44,6 +45,18 @@ def _attend_keys(  # type: ignore[no-untyped-def]
         acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
         row_max = new_max
     return acc, row_sum, row_max
+
+
+@triton.jit
+def _hidden_run(ends, stop, lowest, highest):  # type: ignore[no-untyped-def]
+    """The first key whose branch ends before some of these rows, and the first from there on that any of them sees."""
+    start, resume = stop, stop
+    for first in range(0, stop, 1024):
+        columns = first + tl.arange(0, 1024)
+        end = tl.load(ends + columns, columns < stop, 0)
+        start = tl.minimum(start, tl.min(tl.where(end <= highest, columns, stop)))
+        resume = tl.minimum(resume, tl.min(tl.where((columns >= start) & (end > lowest), columns, stop)))
+    return start, resume
 
 
 @triton.jit
@@ -65,19 +78,22 @@ def kernel(  # type: ignore[no-untyped-def]
     row_sum = tl.zeros((ROWS,), tl.float32)
     row_max = tl.full((ROWS,), -1e30, tl.float32)  # Finite, as a row's first blocks may be wholly masked.
 
-    limit = tokens
+    limit, gap = tokens, 0
     if CAUSAL:
-        full_end = first // KEYS * KEYS
-        stop = tl.minimum(first + ROWS, tokens)
+        lowest, stop = first, tl.minimum(first + ROWS, tokens)
         if INDEXED:  # The mask goes by each query's place among the keys.
             rows = tl.load(indices + tl.minimum(rows, num_queries - 1))
-            full_end = tl.min(rows) // KEYS * KEYS
-            stop = tl.max(rows) + 1
+            lowest, stop = tl.min(rows), tl.max(rows) + 1
+        full_end = lowest // KEYS * KEYS
+        if MASKED:  # The keys that these rows share need no mask, and those of earlier branches are not read.
+            shared, resume = _hidden_run(ends, stop, lowest, stop - 1)
+            full_end = tl.minimum(full_end, shared // KEYS * KEYS)
+            gap = tl.maximum(tl.minimum(resume, lowest) // KEYS * KEYS - full_end - KEYS, 0)
         if PREFIX:
             prefix_length = tl.load(length)
             acc, row_sum, row_max = _attend_keys(
                 acc, row_sum, row_max, q, rows, prefix_keys + kv_offset, prefix_values + kv_offset,
-                HEADS // GROUP * D, HEADS // GROUP * D, ends, 0, prefix_length, prefix_length,
+                HEADS // GROUP * D, HEADS // GROUP * D, ends, 0, prefix_length, 0, prefix_length,
                 SCALE, D, WIDTH, KEYS, True, False, False,
             )  # fmt: skip
     else:
@@ -87,11 +103,11 @@ def kernel(  # type: ignore[no-untyped-def]
         stop = limit
     acc, row_sum, row_max = _attend_keys(
         acc, row_sum, row_max, q, rows, keys + kv_offset, values + kv_offset, K_STRIDE, V_STRIDE, ends,
-        0, full_end, limit, SCALE, D, WIDTH, KEYS, False, False, CAUSAL and MASKED,
+        0, full_end, 0, limit, SCALE, D, WIDTH, KEYS, False, False, False,
     )  # fmt: skip
     acc, row_sum, row_max = _attend_keys(
         acc, row_sum, row_max, q, rows, keys + kv_offset, values + kv_offset, K_STRIDE, V_STRIDE, ends,
-        full_end, stop, limit, SCALE, D, WIDTH, KEYS, True, CAUSAL, CAUSAL and MASKED,
+        full_end, stop, gap, limit, SCALE, D, WIDTH, KEYS, True, CAUSAL, CAUSAL and MASKED,
     )  # fmt: skip
     result = (acc / row_sum[:, None]).to(q.dtype)
     own = first + tl.arange(0, ROWS)

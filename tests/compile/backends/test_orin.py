@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compile.backends import gpu, triton_operators
-from compile.backends.kernels import flash, linear, matmul, paged, quantized, sampler
+from compile.backends.kernels import flash, linear, matmul, paged, quantized, rowwise, sampler
 from compile.config.buckets import generation_buckets, scoring_buckets
 from compile.config.overrides import read_settings
 from compile.graph.blocks import empty, spec_of
@@ -29,7 +29,7 @@ def compiled(monkeypatch):
         names.add(f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}")
         return ForOrin(kernel)
 
-    for module in (flash, linear, matmul, paged, quantized, sampler):
+    for module in (flash, linear, matmul, paged, quantized, rowwise, sampler):
         monkeypatch.setattr(module, "wrap_triton", for_orin)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 7))
     monkeypatch.setattr(gpu, "multiprocessors", lambda: 8)
@@ -38,7 +38,7 @@ def compiled(monkeypatch):
     monkeypatch.setattr(
         triton_operators,
         "_fastest_tiling",
-        lambda product, x: matmul.tilings(x.shape[0], product.kind, product.group, getattr(torch, x.dtype))[-1],
+        lambda product, x, *_: matmul.tilings(x.shape[0], product.kind, product.group, getattr(torch, x.dtype))[-1],
     )
     return names
 
@@ -60,7 +60,10 @@ def blocks_of(arguments, folder):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("model=qwen3-vl-2b shapes.cameras=1", {"flash.kernel", "matmul.kernel", "linear.one_row"}),
+        (
+            "model=qwen3-vl-2b shapes.cameras=1",
+            {"flash.kernel", "matmul.kernel", "linear.one_row", "rowwise.splice_kernel"},
+        ),
         (
             "model=qwen3-vl-2b workload=chat",
             {"linear.few_rows", "paged.decode_attention", "paged.prefill_attention", "sampler.sample_tokens"},

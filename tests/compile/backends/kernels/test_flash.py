@@ -76,5 +76,15 @@ def test_it_compiles_for_an_orin_within_its_shared_memory(causal, width):
     q = torch.empty(256, 16, width, dtype=torch.float16)
     mask = [integers(0), *[integers(0), q, q] * causal]
     assert (
-        flash.launch(triton_interpreter.ForOrin(flash.kernel), q, q, q, mask, causal, [128, 64, 8, 3, 0]).shape == q.shape
+        flash.launch(triton_interpreter.ForOrin(flash.kernel), q, q, q, mask, causal, [128, 64, 8, 3, 0]).shape
+        == q.shape
     )
+
+
+def test_short_inputs_that_share_a_step_see_its_opening_and_never_read_one_another(attend):
+    heads, nothing = [2, 1, 1], torch.zeros(1, 1, 16)
+    qkv, end = random_values(133, heads, 16), integers(*[133] * 5, *[69] * 64, *[101] * 32, *[133] * 32)
+    expected = Operators().attend_text(*qkv.split(heads, 1), Tree(end, nothing, nothing, integers(0)))
+    qkv[16:64] = torch.nan  # A mask alone would let it through.
+    found = attend(qkv, heads, [integers(0), end, nothing, nothing], True, [16, 16, 4, 2, 0])
+    torch.testing.assert_close(found[80:], expected[80:])

@@ -36,7 +36,7 @@ def make_step(name, heads, kv_heads, width, normed, dtype=torch.float32, fp8=Fal
     )
     tokens, sequences = torch.full((size, at.TOKEN_COLUMNS), -1), torch.zeros(rows, at.PAGES + 16, dtype=torch.int64)
     expected, after, start = torch.zeros(size, heads * width), cache.clone(), 0
-    q, k, v = rotary.split(qkv, kv_heads)
+    q, k, v = Operators().split_heads(qkv, rotary, kv_heads)
     for row, (earlier, count) in zip(sequences, spans, strict=False):
         length, own = earlier + count, slice(start, start + count)
         pages = torch.tensor([free.pop() for _ in range(0, length, at.PAGE)])
