@@ -98,6 +98,7 @@ def make_plan(settings: Settings, source: Path | None, work: Path) -> Plan:
             found.end_tokens,
             found.template_tokens,
             found.sampling if settings.generates else {},
+            model.text.vocabulary,
         ),
         placements=placements,
         hardware=_describe(placements),

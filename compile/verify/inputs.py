@@ -52,7 +52,8 @@ def check_inputs(plan: Plan) -> None:
             Path(folder, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
         reference = _Preprocessor(folder, plan, prompter)
     reserved = reserved_text(package.path(TEMPLATE).read_text("utf-8"), plan.model)
-    added = [token.content for token in reference.tokenizer.added_tokens_decoder.values() if not token.special]
+    listed = reference.tokenizer.added_tokens_decoder
+    added = [token.content for n, token in listed.items() if not token.special and n < plan.model.vocabulary]
     typed = [text for text in added if not is_reserved(text, reserved)]
 
     for name, messages in _probes(plan, reference.vision is not None, typed, prompter.calls_tools):

@@ -66,7 +66,7 @@ def _refuse(cause: str) -> NoReturn:
 def load_tokenizer(package: Package) -> Tokenizer:
     """The package's tokenizer, in which the tokens of its chat template are control tokens."""
     reserved = reserved_text(package.path(TEMPLATE).read_text("utf-8"), package.manifest.model)
-    return Tokenizer(package.path(TOKENIZER).read_bytes(), reserved)
+    return Tokenizer(package.path(TOKENIZER).read_bytes(), reserved, package.manifest.model.vocabulary)
 
 
 def reserved_text(source: str, model: Model) -> str:

@@ -88,6 +88,8 @@ class Model(Struct, frozen=True):
     """What the chat template may read as `bos_token`, `eos_token` and so on."""
     sampling: dict[str, float] = {}
     """The checkpoint's own defaults for generation, by their names in a request."""
+    vocabulary: int = 0
+    """The rows of its embedding, which may be fewer than its tokenizer has. Format 1 does not say."""
 
     @property
     def title(self) -> str:

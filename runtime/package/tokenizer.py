@@ -1,6 +1,7 @@
 """Encodes text so that control tokens come only from the chat template, never from what a user typed."""
 
 import re
+import sys
 from typing import Any
 
 import msgspec
@@ -24,17 +25,20 @@ def is_reserved(token: str, reserved: str) -> bool:
 class Tokenizer:
     """An added token is a control token if it is special, or is markup that occurs in `reserved`.
 
-    Any other, such as a fine-tune's `<LOC_12>`, is an ordinary token, which users may type.
+    Any other, such as a fine-tune's `<LOC_12>`, is an ordinary token, which users may type. One beyond the model's
+    `vocabulary` has no embedding, and is read as plain text.
     """
 
-    def __init__(self, definition: bytes, reserved: str = "") -> None:
+    def __init__(self, definition: bytes, reserved: str = "", vocabulary: int = 0) -> None:
+        vocabulary = vocabulary or sys.maxsize
         # Left undecoded, as a large vocabulary takes 100 MB as Python objects.
         fields: dict[str, Any] = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
         added = {token["content"]: token for token in msgspec.json.decode(fields["added_tokens"])}
         self.controls: dict[str, int] = {
             text: token["id"] for text, token in added.items() if token["special"] or is_reserved(text, reserved)
         }
-        self.ordinary: dict[str, int] = {text: added[text]["id"] for text in added if text not in self.controls}
+        known = {text: token["id"] for text, token in added.items() if token["id"] < vocabulary}
+        self.ordinary: dict[str, int] = {text: known[text] for text in known if text not in self.controls}
         self.special = frozenset(token["id"] for token in added.values() if token["special"])
         """The control tokens that a reply's text leaves out. The others, such as `<think>`, are written."""
         self._names: dict[int, str] = {token["id"]: text for text, token in added.items()}
@@ -45,7 +49,7 @@ class Tokenizer:
 
         fields |= {"added_tokens": [], "truncation": None, "padding": None}
         self._plain = plain = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(fields))
-        self.size = max(plain.get_vocab_size(), max(self._names) + 1)
+        self.size = min(max(plain.get_vocab_size(), max(self._names) + 1), vocabulary)
         flags = {text: {key: added[text][key] for key in added[text].keys() & _FLAGS} for text in self.ordinary}
         plain.add_tokens([tokenizers.AddedToken(text, **own) for text, own in flags.items()])
         # The library numbers them on from its vocabulary, with no gaps for the control tokens.

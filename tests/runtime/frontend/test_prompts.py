@@ -1,13 +1,20 @@
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tokenizers
 
+from compile.assemble import Assembler
+from compile.config.overrides import read_settings
+from compile.planner import make_plan
+from compile.verify.inputs import check_inputs
 from runtime.errors import InputError
 from runtime.frontend.messages import parse_messages
 from runtime.frontend.prompts import Prompter
 from runtime.media.processor import TextProcessor
 from runtime.package.folder import TEMPLATE, Package
+from tests.support import tiny
 from tests.support.reference import frame, user
 
 SYSTEM = {"role": "system", "content": "You watch a door."}
@@ -138,3 +145,18 @@ def test_a_bad_raw_prompt_is_refused(chat_prompter, prompt, message):
     with pytest.raises(InputError, match=message) as refusal:
         chat_prompter(64).build_text(prompt)
     assert refusal.value.param == "prompt"
+
+
+def test_a_token_that_the_model_has_no_embedding_for_is_text_and_never_an_index(qwen_checkpoint, tmp_path):
+    checkpoint, rows = shutil.copytree(qwen_checkpoint, tmp_path / "checkpoint"), tiny.QWEN["text_config"]["vocab_size"]
+    plain, extended = (tokenizers.Tokenizer.from_file(str(checkpoint / "tokenizer.json")) for _ in range(2))
+    extended.add_tokens([f"<LOC_{n}>" for n in range(extended.get_vocab_size(), rows + 2)])
+    extended.save(str(checkpoint / "tokenizer.json"))
+    planned = make_plan(read_settings(tiny.DEFAULTS), checkpoint, tmp_path)
+    Assembler(planned).write({})
+    check_inputs(planned)
+    prompter = Prompter(Package.open(planned.package))
+    assert prompter.encode_choice(f"<LOC_{rows - 1}>") == [rows - 1]
+    assert prompter.encode_choice(f"<LOC_{rows}>") == plain.encode(f"<LOC_{rows}>").ids
+    with pytest.raises(InputError, match=f"from 0 to {rows - 1}"):
+        prompter.build_text([rows])
