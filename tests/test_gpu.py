@@ -1,6 +1,7 @@
 """Real builds on a GPU, through every backend, against transformers on the CPU."""
 
 import contextlib
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,7 @@ BUILDS = {
     "qwen_tensorrt": (QWEN, QWEN_OPTIONS, "512x320", "tensorrt", "tensorrt", "float16"),
     "qwen_inductor": (QWEN, QWEN_OPTIONS, "512x320", "inductor", "inductor", "float16"),
     "qwen_triton": (QWEN, QWEN_OPTIONS, "512x320", "triton", "triton", "float16"),
+    "qwen_auto": (QWEN, QWEN_OPTIONS, "512x320", "auto", "auto", "float16"),
     "smolvlm_triton": (tiny.SMOLVLM, SMOLVLM_OPTIONS, "1024x1024", "triton", "triton", "float16"),
     "smolvlm_mixed": (tiny.SMOLVLM, SMOLVLM_OPTIONS, "1024x1024", "inductor", "tensorrt", "float16"),
     "qwen_apart": (QWEN, QWEN_OPTIONS, "512x320", "eager", "tensorrt", "auto"),
@@ -50,7 +52,7 @@ INSTRUCTION = "You watch the front door of a house, and you answer in one word."
 @pytest.fixture(scope="module", params=BUILDS)
 def built(request, tmp_path_factory):
     geometry, options, size, vision, language, dtype = BUILDS[request.param]
-    require_backends(vision, language)
+    require_backends(*{vision, language} - {"auto"})
     folder = tmp_path_factory.mktemp(request.param)
     checkpoint = tiny.write_checkpoint(geometry, folder / "checkpoint")
     arguments = [f"model.source={checkpoint}", f"output={folder}/package", f"shapes.images={size}", f"dtype={dtype}"]
@@ -138,11 +140,27 @@ def test_inspection_finds_every_kernels_launches_time_and_error(built):
         assert all(row["ms"] > 0 and row["error"] < built[3] for row in thread.submit(seen.profile).result())
 
 
-def test_only_a_package_with_a_torch_backend_imports_torch(built, request):
+def test_only_a_package_with_a_torch_backend_imports_torch(built):
     script = (
         "import sys, runtime; runtime.Engine.load(sys.argv[1]).choose(None, 'Is it?', ['a', 'b']);"
         "print(*sorted({'torch', 'transformers'} & sys.modules.keys()))"
     )
     imported = subprocess.run([sys.executable, "-c", script, built[0]], capture_output=True, text=True, check=False)
     assert imported.returncode == 0, imported.stderr
-    assert imported.stdout.split() == ([] if request.node.name.endswith(("_tensorrt]", "_triton]")) else ["torch"])
+    used = {kernel.backend for kernel in read_manifest(built[0]).kernels.values()}
+    assert imported.stdout.split() == ([] if used <= {"tensorrt", "triton"} else ["torch"])
+
+
+def test_compute_sanitizer_finds_nothing_in_a_replay_of_launch_lists(built):
+    if set(read_manifest(built[0]).bindings) != {"triton"} or not shutil.which("compute-sanitizer"):
+        pytest.skip("needs a triton package and compute-sanitizer")
+    script = (
+        "import sys, numpy, runtime; engine = runtime.Engine.load(sys.argv[1]);"
+        "engine.choose_many(numpy.zeros((320, 512, 3), 'uint8'), {'Who?': ['a', 'b'], 'Dark?': ['yes', 'no']})"
+    )
+    # Some calls of the driver are expected to fail, such as asking whether an event has been reached.
+    sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1"]
+    ran = subprocess.run(
+        [*sanitizer, sys.executable, "-c", script, built[0]], capture_output=True, text=True, check=False
+    )
+    assert ran.returncode == 0 and "ERROR SUMMARY: 0 errors" in ran.stdout, ran.stdout + ran.stderr

@@ -77,10 +77,10 @@ class _Products(Operators):
 class _ProductCollector(_Products):
     def __init__(self) -> None:
         super().__init__()
-        self.inputs: dict[Product, list[Spec]] = {}
+        self.inputs: dict[Product, dict[Spec, None]] = {}
 
     def product(self, product: Product, x: Tensor, *arguments: Any) -> Tensor:
-        self.inputs.setdefault(product, []).append(spec_of(x))
+        self.inputs.setdefault(product, {})[spec_of(x)] = None
         return x.new_empty(x.shape[0], product.weight.shape[0] // (2 if product.activation == "swiglu" else 1))
 
 
@@ -92,10 +92,11 @@ class TritonOperators(_Products, GpuOperators):
         collector = _ProductCollector()
         typical = block.uses.index(block.typical())
         # One length alone may happen to suit a tile. The typical one may have too few rows for some products.
-        for specs in dict.fromkeys([*block.uses[typical : typical + _TIMED_LENGTHS], block.uses[-1]]):
+        for specs in (*block.uses[typical : typical + _TIMED_LENGTHS], block.uses[-1]):
             block.function(collector)(*(empty(spec, "meta") for spec in specs))
         self._products = {
-            product: _fastest_tiling(product, *inputs[:_TIMED_LENGTHS]) for product, inputs in collector.inputs.items()
+            product: _fastest_tiling(product, *list(inputs)[:_TIMED_LENGTHS])
+            for product, inputs in collector.inputs.items()
         }
         tuned = (f"{product.kind} {product.weight.shape}: {tiling}" for product, tiling in self._products.items())
         self.remark = "; ".join(filter(None, [self.remark, *tuned]))
