@@ -145,11 +145,16 @@ def _file_of(module: str) -> Path | None:
     return next((path for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.is_file()), None)
 
 
+@functools.cache
+def _import_statements(source: bytes) -> list[ast.Import | ast.ImportFrom]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def _imports(path: Path) -> Iterator[str]:
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    for node in _import_statements(path.read_bytes()):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        else:
             package = ".".join(path.parent.relative_to(SOURCE_ROOT).parts)
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (name if _file_of(name := f"{module}.{alias.name}") else module for alias in node.names)

@@ -22,8 +22,9 @@ def plan(qwen_checkpoint, tmp_path_factory):
 
 
 @pytest.fixture
-def survivors(plan, edit):
+def survivors(plan, edit, monkeypatch):
     """The stages whose kernels are still found after an edit, where `auto` chose one backend among these."""
+    monkeypatch.setattr("compile.cache.kernels.machine_key", lambda _: "this machine")  # It reads all distributions.
 
     def run(file, change, chosen="inductor", backends=("inductor", "eager")):
         own = replace(plan, stages={name: replace(stage, backends=backends) for name, stage in plan.stages.items()})
