@@ -7,10 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from compile.backends import eager
 from compile.config import buckets
 from runtime import Engine
-from tests.support import embedding, kernel_cache, tiny
+from tests.support import build_cache, embedding, tiny
 from tests.support.gpu import has_gpu
 from tests.support.reference import TextTransformers, Transformers
 
@@ -23,6 +22,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     # xdist would start with the files that have the most tests, and leave the longest, an inductor build, for the end.
     config.option.loadscopereorder = False
+    gc.set_threshold(50_000)  # Imports and tracing make millions of objects that stay, and each collection walks them.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     logging.getLogger("torch.__trace").propagate = True  # Or pytest adds a handler, for which torch prints graphs.
 
@@ -45,11 +45,11 @@ def _private_state(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _shared_kernels(tmp_path_factory):
+def _shared_work(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     (folder := (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(eager, "lower", kernel_cache.cached(eager.lower, folder))
+        build_cache.install(patch, folder)
         yield
 
 

@@ -35,17 +35,20 @@ def main_of(module):
     return importlib.import_module(f"{module}.__main__" if (ROOT / module.replace(".", "/")).is_dir() else module).main
 
 
+@pytest.fixture(scope="module")
+def media():
+    frames = dict.fromkeys(("frame.jpg", "door/1.jpg", "frames/1.jpg"), frame(512, 320))
+    return frames | {"courier.jpg": frame(256, 256)} | dict.fromkeys(("porch.mp4", "clip.mp4"), clip(moving(4), rate=2))
+
+
 @pytest.fixture
-def _users_folder(qwen_package, chat_package, tmp_path, monkeypatch):
+def _users_folder(qwen_package, chat_package, media, tmp_path, monkeypatch):
     for folder in ("artifacts", "door", "frames"):
         (tmp_path / folder).mkdir()
     (tmp_path / "artifacts/door").symlink_to(qwen_package)
     (tmp_path / "artifacts/chat").symlink_to(chat_package)
-    for name in ("frame.jpg", "door/1.jpg", "frames/1.jpg"):
-        (tmp_path / name).write_bytes(frame(512, 320))
-    (tmp_path / "courier.jpg").write_bytes(frame(256, 256))
-    for name in ("porch.mp4", "clip.mp4"):
-        (tmp_path / name).write_bytes(clip(moving(4), rate=2))
+    for name, content in media.items():
+        (tmp_path / name).write_bytes(content)
     monkeypatch.chdir(tmp_path)
 
 
