@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -18,6 +19,9 @@ from torch.utils import _pytree as pytree  # Private API: torch 2.8 to 2.14.
 
 from compile.graph.operators import Operators, Tree
 from runtime.package.manifest import Call, Program, Spec
+
+# Where among a block's sizes to tune it. Most requests hold a whole frame.
+TYPICAL = Fraction(2, 3)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Block:
     main: bool
     uses: list[tuple[Spec, ...]] = field(default_factory=list)
     """Its inputs' shapes in each program that calls it, smallest first."""
+    typical_at: Fraction = TYPICAL
+    """How far through `uses` a typical request lies."""
 
     def varying(self) -> list[list[int]]:
         """For each input, the axes that have the block's one symbolic length."""
@@ -67,8 +73,8 @@ class Block:
         return self.uses[-1][0].shape[0]
 
     def typical(self) -> tuple[Spec, ...]:
-        """The shapes to tune for: most requests hold a whole frame, and beside a key frame a third of one."""
-        return self.uses[len(self.uses) * (1 if self.name.endswith("_keyed") else 2) // 3]
+        """The shapes to tune for."""
+        return self.uses[int(len(self.uses) * self.typical_at)]
 
     def definition(self) -> str:
         """All that determines its kernel, apart from code. Tensors are left out, as they are only inputs."""
@@ -233,7 +239,7 @@ class Recorder:
         self._watch = _Watch()
         self._calls: list[tuple[str, list[str], list[str]]] = []
         self._values: dict[int, tuple[str, Tensor]] = {}
-        self._variant = ""
+        self._variant, self._typical_at = "", TYPICAL
 
     def input(self, name: str, dtype: str, *shape: int) -> Tensor:
         """One of the shared buffers, for the next program to read."""
@@ -243,9 +249,19 @@ class Recorder:
         self._values[id(tensor)] = name, tensor
         return tensor
 
-    def record(self, kind: str, size: int, run: Callable[[], Mapping[str, Tensor]], variant: str = "") -> Program:
-        """`run` returns the shared buffers that it fills. The programs of a `variant` get main blocks of their own."""
-        self._variant = variant
+    def record(
+        self,
+        kind: str,
+        size: int,
+        run: Callable[[], Mapping[str, Tensor]],
+        variant: str = "",
+        typical_at: Fraction = TYPICAL,
+    ) -> Program:
+        """`run` returns the shared buffers that it fills.
+
+        The programs of a `variant` get main blocks of their own, which are tuned at `typical_at`.
+        """
+        self._variant, self._typical_at = variant, typical_at
         token = _recorder.set(self)
         try:
             with self._watch:
@@ -281,7 +297,7 @@ class Recorder:
             namesakes = sum(other == name or other.startswith(f"{name}-") for other in self.blocks)
             name += f"-{namesakes + 1}" if namesakes else ""
             self._by_key[kind, variant] = self.blocks[name] = Block(
-                name, module, method, structure, absent, weights, main
+                name, module, method, structure, absent, weights, main, typical_at=self._typical_at if main else TYPICAL
             )
         found = self._by_key[kind, variant]
         use = (*specs, *(parameters[weight] for weight in weights))

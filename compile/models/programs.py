@@ -4,6 +4,7 @@ The runtime's core fills their input buffers by the names given here.
 """
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import cast
 
 from torch import Tensor
@@ -21,6 +22,8 @@ from runtime.package.manifest import KEY_FRAMES, Program, Spec
 TREE_ROWS = 64
 # How many log-probabilities one pass returns: enough for every spelling of the most choices that a question may have.
 PICKS = 2048
+# Beside a key frame, a typical request computes a third of the tokens.
+KEYED_TYPICAL = Fraction(1, 3)
 
 
 def record_programs(
@@ -64,7 +67,7 @@ def _record_vision(recorder: Recorder, model: VisionFamily, buckets: Buckets) ->
             frames = _key_frames(recorder, "vision", len(model.blocks), stored, largest, size)
             return named(model.encode_image(pixels, patches, own, frames))
 
-        return recorder.record("keyed_vision", size, run, "keyed")
+        return recorder.record("keyed_vision", size, run, "keyed", KEYED_TYPICAL)
 
     def named(features: Sequence[Tensor]) -> dict[str, Tensor]:
         return {f"features.{n}": rows for n, rows in enumerate(features)}
@@ -126,8 +129,10 @@ def _record_scoring(recorder: Recorder, model: Family, buckets: Buckets, fixed_t
             logprobs, picked = text.finish(x, cos, sin, rows, read("picks", "int32", PICKS), trees[-1])
             return {"logprobs": logprobs, "picked": picked}
 
+        if kind == "keyed_tree":
+            return recorder.record(kind, size, run, "keyed", KEYED_TYPICAL)
         fixed = fixed_text and kind == "causal" and size in buckets.declared
-        return recorder.record(kind, size, run, f"at_{size}" if fixed else "keyed" if kind == "keyed_tree" else "")
+        return recorder.record(kind, size, run, f"at_{size}" if fixed else "")
 
     def prefix(size: int) -> Program:
         def run() -> dict[str, Tensor]:

@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import pytest
 import torch
 from torch import nn
@@ -22,8 +24,8 @@ def model():
         return nn.Sequential(Layer(), Layer())
 
 
-def record(recorder, forward, size, variant=""):
-    return recorder.record("any", size, lambda: {"y": forward(recorder.input("x", "float32", size, 4))}, variant)
+def record(recorder, forward, size, *variant):
+    return recorder.record("any", size, lambda: {"y": forward(recorder.input("x", "float32", size, 4))}, *variant)
 
 
 def test_a_program_lists_each_call_with_the_weights_that_it_reads(model):
@@ -83,3 +85,14 @@ def test_a_blocks_result_has_its_true_shape_at_every_length(compute):
     recorder = Recorder(module := Module())
     for size in (2, 4, 9, 16, 3):
         assert record(recorder, module, size).values["y"].shape == compute(torch.empty(size, 4)).shape
+
+
+def test_a_main_block_is_tuned_where_its_programs_say_whatever_its_name(model):
+    recorder = Recorder(model)
+    for size in range(2, 8):
+        record(recorder, model, size, "keyed")
+        record(recorder, model, size, "early", Fraction(1, 3))
+    assert {name: found.typical()[0].shape[0] for name, found in recorder.blocks.items()} == {
+        "layer_keyed": 6,
+        "layer_early": 4,
+    }
