@@ -38,7 +38,7 @@ from runtime.package.manifest import FORMAT, File, Kernel, Limits, Manifest, Vis
 
 _ENTRIES = {MANIFEST, TEMPLATE, TOKENIZER, KERNELS, WEIGHTS, CONFIG, BLUEPRINT, VERIFICATION}
 # How a build names its kernels and weights. It identifies a package whose manifest is damaged.
-_PARTS = re.compile(rf"{KERNELS}/(vision|text)_[\w-]+\.[\w-]+\.\w+|{WEIGHTS}/\d{{3}}\.safetensors")
+_PARTS = re.compile(rf"{KERNELS}/(vision|text)_[\w-]+\.[\w-]+\.\w+|{WEIGHTS}/(rank\d+-)?\d{{3}}\.safetensors")
 _LITTER = {".DS_Store", "Thumbs.db"}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -76,13 +76,14 @@ class Assembler:
             bindings={choice.backend: choice.binding for choice in together.values()},
             kernels=kernels,
             programs=plan.programs,
-            weights=tuple(name for name in names if name.startswith(WEIGHTS)),
+            weights=tuple(plan.weight_files(0)),
             files=self._files,
             quantized=tuple(sorted({scheme.title for scheme in plan.schemes})),
             activations=plan.activations,
             cache=plan.cache,
             ordinal=plan.placements["language"].ordinal,
             vision=VisionStage(plan.placements["vision"], {vision.backend: vision.binding}) if vision else None,
+            rank_weights=tuple(tuple(plan.weight_files(rank)) for rank in range(1, plan.ranks)),
         )
         write_manifest(folder, manifest)
         return manifest

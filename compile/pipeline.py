@@ -15,10 +15,11 @@ from compile.progress import Progress
 from compile.steps import Children, Step, StepError
 from compile.verify.probes import list_frames, spread
 from compile.verify.verdict import Divergence, EmbeddingCost, ReferenceOutputs, Verdict
-from runtime.device.arena import key_frame_bytes
+from runtime.device.arena import key_frame_bytes, kv_cache_bytes, working_bytes
 from runtime.errors import OutOfMemoryError, PackageError, StillframeError
 from runtime.media import processor_of
 from runtime.package.manifest import Manifest
+from runtime.package.ranks import rank_manifest
 from runtime.platform.memory import gigabytes
 
 
@@ -169,6 +170,8 @@ def report(built: Built) -> str:
     ]
     for stage, backend in built.backends.items():
         lines += [f"  {stage:<10}{backend}", *(f"{'':12}{reason}" for reason in built.reasons[stage])]
+    if manifest.ranks > 1:
+        lines += (_describe_rank(manifest, rank) for rank in range(manifest.ranks))
     if manifest.quantized:
         rounds = f"; their kernels may round activations to {manifest.activations}" * bool(manifest.activations)
         lines.append(f"  quantized {' and '.join(manifest.quantized)} weights{rounds}")
@@ -195,6 +198,14 @@ def report(built: Built) -> str:
     if verdict.frames < built.frames:
         lines.append(f"{'':12}those are spread over {built.frames} frames: max_frames={built.frames} checks them all")
     return "\n".join(lines)
+
+
+def _describe_rank(manifest: Manifest, rank: int) -> str:
+    own = rank_manifest(manifest, rank)
+    weights, cache = sum(own.files[name].size for name in own.weights), kv_cache_bytes(own.programs)
+    parts = {"weights": weights, "KV cache": cache, "buffers": working_bytes(own.programs) - cache}
+    listed = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size)
+    return f"  {f'rank {rank}':<10}{gigabytes(sum(parts.values()))}: {listed}"
 
 
 def short(folder: Path) -> Path:

@@ -25,13 +25,15 @@ from compile.weights.formats import declared_scheme
 from compile.weights.matrices import QuantizedMatrix
 from compile.weights.quantization import apply_quantization, choose_quantization
 from compile.weights.source import fetch_base, find_base, still_to_fetch
+from compile.weights.tensor_parallel import check_split, rank_weight_bytes, split_model
 from compile.weights.tensors import Tensors
 from runtime.device.arena import cache_remedy, working_bytes
 from runtime.device.backends import BUILT_IN
 from runtime.errors import StillframeError
 from runtime.media.processor import Processor
 from runtime.package.folder import TEMPLATE, TOKENIZER
-from runtime.package.manifest import Model, Placement, Program
+from runtime.package.manifest import VISION_PROGRAMS, Model, Placement, Program
+from runtime.package.ranks import rank_ordinal, rank_programs
 from runtime.platform.system import is_jetson
 
 # A block belongs to the stage that its name begins with.
@@ -75,8 +77,8 @@ def make_plan(settings: Settings, source: Path | None, work: Path) -> Plan:
         buckets = scoring_buckets(processor, shapes)
     quantization = choose_quantization(model, found.config, settings, device)
     download = _download_bytes(model, quantization)
-    programs, stages = _plan_stages(settings, apply_quantization(model, quantization), buckets, placements)
-    size = sum(parameter.nbytes for parameter in model.parameters())
+    programs, stages = _plan_stages(settings, _as_built(model, quantization, settings, placements), buckets, placements)
+    size = sum(rank_weight_bytes(model, settings.tensor_parallel))
     _check_memory(model, programs, placements)
     weights = lineage.base if lineage else checkpoint
     hardware.check_disk(work, size + _KERNEL_BYTES + _checkpoint_bytes(settings, weights, work, download))
@@ -128,10 +130,18 @@ def revise_plan(plan: Plan) -> Plan:
     quantization = choose_quantization(model, config, plan.settings, plan.device, tensors)
     if (config, quantization) == (plan.config, plan.quantization):
         return plan
-    programs, stages = _plan_stages(
-        plan.settings, apply_quantization(model, quantization), plan.buckets, plan.placements
-    )
+    model = _as_built(model, quantization, plan.settings, plan.placements)
+    programs, stages = _plan_stages(plan.settings, model, plan.buckets, plan.placements)
     return replace(plan, config=config, quantization=quantization, programs=programs, stages=stages)
+
+
+def _as_built(
+    model: Family, quantization: Quantization, settings: Settings, placements: dict[str, Placement]
+) -> Family:
+    """Splits and quantizes a whole model, in place."""
+    if (ranks := settings.tensor_parallel) > 1:
+        check_split(model, quantization, ranks, hardware.count_gpus(placements["language"]))
+    return apply_quantization(split_model(model, ranks), quantization)
 
 
 def _check_biases(model: Family, tensors: Tensors) -> None:
@@ -167,13 +177,28 @@ def _check_memory(model: Family, programs: tuple[Program, ...], placements: dict
     """Stages on a Jetson's CPU and GPU share one memory, so they are counted together."""
     shared = placements["vision"] == placements["language"] or is_jetson()
     for stages in [list(_PREFIXES)] if shared else [[stage] for stage in _PREFIXES]:
-        prefixes = tuple(_PREFIXES[stage] for stage in stages)
-        own = [program for program in programs if program.calls[0].kernel.startswith(prefixes)]
+        own = [p for p in programs if ("vision" if p.kind in VISION_PROGRAMS else "language") in stages]
         weights = (
             x for name, x in model.named_parameters() if shared or name.startswith("text.") == ("language" in stages)
         )
         needed = sum(x.nbytes for x in weights) + working_bytes(own)
+        if "language" in stages:
+            needed += _check_other_ranks(model, programs, placements["language"])
         hardware.check_memory(hardware.enter(placements[stages[-1]]), needed, cache_remedy(own))
+
+
+def _check_other_ranks(model: Family, programs: tuple[Program, ...], first: Placement) -> int:
+    """Checks those that have a GPU of their own. Returns what the rest take of rank 0's device."""
+    beside = 0
+    for rank, weights in enumerate(rank_weight_bytes(model, model.text.ranks)[1:], 1):
+        needed = weights + working_bytes(own := rank_programs(programs, rank))
+        if first.device == "cpu":
+            beside += needed + hardware.SERVING_BYTES
+        elif (ordinal := rank_ordinal(first.ordinal, rank)) == first.ordinal:
+            beside += needed
+        else:
+            hardware.check_memory(hardware.enter(replace(first, ordinal=ordinal)), needed, cache_remedy(own))
+    return beside
 
 
 def _download_bytes(model: Family, quantization: Quantization) -> int:

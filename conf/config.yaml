@@ -16,6 +16,7 @@ language:
 device: auto # auto, cpu, cuda, or one GPU of several, such as cuda:1
 dtype: auto # auto, float16, bfloat16 or float32
 quantize: none # none, int8 or int4: quantizes the text model's weights, or an already quantized checkpoint's LM head
+tensor_parallel: 1 # splits the language model over this many GPUs, counted from its device; on a CPU, over processes
 multiprocessors: null # tunes kernels on this many of the GPU's, such as 8 to stand in for an Orin Nano
 shapes:
   images: [1280x720] # your cameras' sizes, which run fastest as they need no padding; any other size works too

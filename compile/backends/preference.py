@@ -13,9 +13,9 @@ Times = Mapping[str, Mapping[str, float]]
 """For each stage, the seconds of a request on each backend that it may use, in order of preference."""
 
 
-def choose_backends(times: Times) -> dict[str, str]:
+def choose_backends(times: Times, needs_torch: bool = False) -> dict[str, str]:
     """One stage that needs torch makes the whole server import it, so that is decided for the package as a whole."""
-    if (slowdown := torchless_slowdown(times)) is not None and slowdown <= MARGIN:
+    if not needs_torch and (slowdown := torchless_slowdown(times)) is not None and slowdown <= MARGIN:
         return {stage: _first_near_fastest(seconds, TORCHLESS) for stage, seconds in times.items()}
     return {stage: _first_near_fastest(seconds, list(seconds)) for stage, seconds in times.items()}
 

@@ -32,7 +32,7 @@ class Selection:
     """Backends that compile one block at a time from now on."""
 
     def backend(self, stage: str) -> str:
-        return choose_backends(self._times())[stage]
+        return choose_backends(self._times(), needs_torch=self.plan.ranks > 1)[stage]
 
     def reasons(self, stage: str) -> list[str]:
         """Why the stage has its backend and no other."""
@@ -96,7 +96,7 @@ class Selection:
         """What the stage's backend costs or saves, where there was a choice between torch and none."""
         left, slowdown = self.left(stage), torchless_slowdown(self._times())
         without = [name for name in TORCHLESS if name in left]
-        if not without or len(without) == len(left):
+        if not without or len(without) == len(left) or self.plan.ranks > 1:
             return []
         if self.backend(stage) not in TORCHLESS:
             slower = f", but the package would be {slowdown - 1:.0%} slower" if slowdown else ""

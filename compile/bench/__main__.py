@@ -40,6 +40,8 @@ def main(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     package = Package.open(last_built() if options.folder is None else options.folder)
     width, height = read_built_settings(package)["shapes"]["images"][0]
+    if package.manifest.ranks > 1:
+        raise StillframeError("The benchmark measures one device. Rebuild without tensor_parallel.")
     if package.manifest.ordinal or package.manifest.vision:
         raise StillframeError(
             "The benchmark measures one device: the CPU or the first GPU. Rebuild both stages with device=cpu or "

@@ -14,6 +14,7 @@ from compile.config.settings import Settings
 from runtime.device.driver import confinement, require_driver
 from runtime.errors import StillframeError
 from runtime.package.manifest import Placement
+from runtime.package.ranks import share_gpu
 from runtime.platform.memory import available_bytes, gigabytes
 from runtime.platform.system import is_jetson, read_processor
 
@@ -31,6 +32,11 @@ def choose_placement(settings: Settings, stage: str) -> Placement:
         remedy = f"Use {key}={'cuda' if gpus else 'cpu'}, or run python -m runtime.doctor."
         raise StillframeError(f"{key}={wanted}, but torch sees {seen}. {remedy}")
     return Placement(device, int(ordinal or 0), choose_dtype(settings.dtype, device))
+
+
+def count_gpus(first: Placement) -> int | None:
+    """How many tensor-parallel ranks could have a GPU each, from this one on. None if they need none of their own."""
+    return torch.cuda.device_count() - first.ordinal if first.device == "cuda" and not share_gpu() else None
 
 
 def enter(placement: Placement) -> str:

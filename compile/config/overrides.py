@@ -194,6 +194,7 @@ def _complete(fields: dict[str, Any], given: dict[str, str]) -> None:
     usual = (*_USUAL, model.pop("implies", {}).get("workload"))
     marks = [mark for mark in (fields["quantize"], fields["workload"], model["weights"]) if mark not in usual]
     marks += ["fp8-cache"] * (fields.get("cache_dtype") == "fp8")
+    marks += [f"tp{fields['tensor_parallel']}"] * (fields["tensor_parallel"] != 1)
     fields["output"] = fields["output"] or "-".join([f"artifacts/{name}", *marks])
 
 

@@ -13,6 +13,11 @@ from runtime.package.manifest import Model, Placement, Program
 KERNELS, WEIGHTS, CONFIG, BLUEPRINT = "kernels", "weights", "config.yaml", "blueprint.json"
 
 
+def rank_prefix(rank: int) -> str:
+    """How the names of a rank's weight files begin."""
+    return f"rank{rank}-" if rank else ""
+
+
 class Scheme(Struct, frozen=True):
     """How one of a checkpoint's matrices is quantized."""
 
@@ -86,6 +91,7 @@ class Blueprint(Struct, frozen=True):
     buckets: Buckets
     fixed_text: bool = False
     """Whether each declared bucket has a text layer of its own, as in release 0.1.0's builds with TensorRT."""
+    ranks: int = 1
 
 
 class Lineage(Struct, frozen=True):
@@ -128,8 +134,17 @@ class Plan(Struct, frozen=True):
 
     @property
     def blueprint(self) -> Blueprint:
-        vision = self.placements["vision"].dtype
-        return Blueprint(self.config, self.processor_config, self.dtype, vision, self.quantization, self.buckets)
+        model = (self.config, self.processor_config, self.dtype, self.placements["vision"].dtype, self.quantization)
+        return Blueprint(*model, self.buckets, ranks=self.ranks)
+
+    @property
+    def ranks(self) -> int:
+        return self.settings.tensor_parallel
+
+    def weight_files(self, rank: int) -> list[str]:
+        """Those of a rank that have been written, by their names within the package."""
+        found = (self.package / WEIGHTS).glob(f"{rank_prefix(rank)}[0-9]*")
+        return sorted(f"{WEIGHTS}/{path.name}" for path in found)
 
     def wider_dtype(self, stage: str) -> str | None:
         """The next dtype to try when the stage's range or precision falls short."""

@@ -67,6 +67,7 @@ class Settings(Section, frozen=True):
     """The command line that these came from."""
     cache_dtype: str = "auto"
     multiprocessors: Annotated[int, Meta(ge=1)] | None = None
+    tensor_parallel: Annotated[int, Meta(ge=1)] = 1
 
     @property
     def generates(self) -> bool:

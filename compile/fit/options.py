@@ -73,6 +73,8 @@ def read_options(arguments: Sequence[str], folder: Path = Path()) -> Options:
     own = {key: given.get(key, default) for key, (default, _) in KEYS.items()}
     kept = [argument for argument in arguments if _key(argument) not in KEYS]
     settings = read_settings(kept)
+    if settings.tensor_parallel > 1:
+        raise StillframeError("fit sizes a model for one device. Leave tensor_parallel out.")
     if not own["qps"]:
         raise StillframeError("fit needs the rate to sustain, such as qps=2. --help lists the keys.")
     qps, duration = _positive("qps", own["qps"], "qps=2"), _positive("duration", own["duration"], "duration=60")

@@ -188,6 +188,17 @@ def block(name: str, main: bool = False) -> Callable[[Method], Method]:
     return decorate
 
 
+class _CutError(Exception):
+    """The block that is being traced holds a step which no kernel can."""
+
+
+def between_blocks(name: str, inputs: Sequence[Tensor], result: Spec) -> Tensor:
+    """Records a step that the runtime provides. A block that holds one is cut, and the blocks in it take its place."""
+    if not (recorder := _recorder.get()):
+        raise _CutError(f"{name} runs only in a package.")
+    return recorder.append(name, inputs, [], [result])[0]
+
+
 class _Watch(TorchFunctionMode):
     """Records the tensors that a block reads, and refuses any operator outside a block."""
 
@@ -236,6 +247,9 @@ class Recorder:
         self._parameters: dict[int, dict[str, Spec]] = {}
         self._by_key: dict[Any, Block] = {}
         self._traced: dict[Any, dict[tuple[Spec, ...], _Trace]] = defaultdict(dict)
+        self._cut: set[Any] = set()
+        self._outer: tuple[str, bool, Any] | None = None
+        """The name, `main` and kind of the cut block that is running."""
         self._watch = _Watch()
         self._calls: list[tuple[str, list[str], list[str]]] = []
         self._values: dict[int, tuple[str, Tensor]] = {}
@@ -285,11 +299,18 @@ class Recorder:
         if id(module) not in self._parameters:
             self._parameters[id(module)] = {name: spec_of(x) for name, x in module.named_parameters()}
         parameters = self._parameters[id(module)]
-        kind = (method, tuple(absent), tuple(parameters.values()))
+        kind = (method, tuple(absent), tuple(parameters.values()), self._outer)
         specs = tuple(map(spec_of, tensors))
-        if specs not in (traced := self._traced[kind]):
-            traced[specs] = _at_another_length(traced, specs) or self._trace(module, method, arguments)
-        weights, results, result_structure = traced[specs]
+        if kind not in self._cut and specs not in (traced := self._traced[kind]):
+            try:
+                traced[specs] = _at_another_length(traced, specs) or self._trace(module, method, arguments)
+            except _CutError:
+                self._cut.add(kind)
+        if kind in self._cut:
+            return self._run_cut((name, main, kind), module, method, arguments)
+        if self._outer:  # `text_mlp` in `text_decode` is `text_decode_mlp`, and is tuned apart from any other.
+            name, main = f"{self._outer[0]}_{name.partition('_')[2]}", self._outer[1]
+        weights, results, result_structure = self._traced[kind][specs]
 
         variant = self._variant if main else ""
         if (kind, variant) not in self._by_key:
@@ -303,10 +324,24 @@ class Recorder:
         use = (*specs, *(parameters[weight] for weight in weights))
         found.uses = sorted({*found.uses, use}, key=lambda inputs: sum(spec.nbytes for spec in inputs))
 
-        inputs = [self._values[id(t)][0] for t in tensors] + [self._paths[id(module)] + weight for weight in weights]
+        paths = [self._paths[id(module)] + weight for weight in weights]
+        return pytree.tree_unflatten(self.append(found.name, tensors, paths, results), result_structure)
+
+    def append(self, kernel: str, tensors: Sequence[Tensor], weights: list[str], results: list[Spec]) -> list[Tensor]:
+        """Adds a call to the program, and returns its outputs."""
+        inputs = [self._values[id(t)][0] for t in tensors] + weights
         outputs = [self.input(f"%{len(self._values)}", spec.dtype, *spec.shape) for spec in results]
-        self._calls.append((found.name, inputs, [self._values[id(tensor)][0] for tensor in outputs]))
-        return pytree.tree_unflatten(outputs, result_structure)
+        self._calls.append((kernel, inputs, [self._values[id(tensor)][0] for tensor in outputs]))
+        return outputs
+
+    def _run_cut(
+        self, cut: tuple[str, bool, Any], module: nn.Module, method: Callable[..., Any], arguments: Any
+    ) -> Any:
+        outer, self._outer = self._outer, self._outer or cut
+        try:
+            return method(module, *arguments)
+        finally:
+            self._outer = outer
 
     def _trace(self, module: nn.Module, method: Callable[..., Any], arguments: Any) -> _Trace:
         token = _recorder.set(None)  # A block that calls another block inlines it.

@@ -46,7 +46,9 @@ def draw_graph(title: str, nodes: Sequence[Node], backends: Mapping[str, str]) -
     for row, node in enumerate(nodes):
         times = f"  × {node.calls}" * (node.calls > 1)
         weights = f", {gigabytes(node.weight_bytes)} of weights" * bool(node.weights)
-        boxes[node.kernel] = box(0, row, f"{node.kernel}{times}\n{backends[node.kernel]}{weights}", _BOX)
+        boxes[node.kernel] = box(
+            0, row, f"{node.kernel}{times}\n{backends.get(node.kernel, 'torch.distributed')}{weights}", _BOX
+        )
         if node.reads:
             arrow(box(-0.72, row, names(node.reads).replace(", ", "\n"), _BUFFER), boxes[node.kernel])
         if node.writes:

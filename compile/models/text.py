@@ -1,4 +1,7 @@
-"""A Llama-style decoder over a flat list of T tokens. Qwen3 adds QK-norm."""
+"""A Llama-style decoder over a flat list of T tokens. Qwen3 adds QK-norm.
+
+On one device, a layer is one block. Split over ranks, it is cut at its all-reduces into the blocks that it calls.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from compile.graph.blocks import block
+from compile.graph.collectives import all_gather, all_reduce, broadcast
 from compile.graph.operators import Dense, KeyedTree, Matrix, Rotary, SamplerState, Step, Tree, rms_norm
-from compile.models.layers import OperatorModule, RMSNorm, RotaryEmbedding, rope_frequencies
+from compile.models.layers import Constant, OperatorModule, RMSNorm, RotaryEmbedding, rope_frequencies
 from runtime.errors import StillframeError
 from runtime.package import columns as at
 
@@ -23,7 +27,21 @@ class Tokens(NamedTuple):
     feature_rows: Tensor  # [T]: the row of the visual features, or −1 for text
 
 
-class TextLayer(OperatorModule):
+class Splittable(OperatorModule):
+    """`compile.weights.tensor_parallel` may make it one rank's share. Its results are then parts of a sum."""
+
+    ranks = 1
+
+    def fused(self, residual: Tensor) -> Tensor | None:
+        """The residual for a block to add. A rank's block adds none, or the sum would hold one for each rank."""
+        return residual if self.ranks == 1 else None
+
+    def reduce(self, y: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The whole of a block's result, with the residual that `fused` withheld."""
+        return y if self.ranks == 1 else all_reduce(y, residual)
+
+
+class TextLayer(Splittable):
     def __init__(self, config: dict[str, Any], qk_norm: bool) -> None:
         super().__init__()
         width, mlp, self.eps = config["hidden_size"], config["intermediate_size"], config["rms_norm_eps"]
@@ -39,17 +57,11 @@ class TextLayer(OperatorModule):
 
     @block("text_layer", main=True)
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Mask) -> Tensor:
-        q, k, v = self.project_qkv(x, cos, sin)
-        if isinstance(tree, KeyedTree):
-            return self.mlp(
-                x, self.ops.attend_at(q, *self.ops.splice(tree.frame, k, v), tree.indices, tree.end).flatten(1)
-            )
-        return self.mlp(x, self.ops.attend_text(q, k, v, tree).flatten(1))
+        return self.after_attention(x, self.attention(x, cos, sin, tree))
 
     @block("text_prefill")
-    def prefill(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step, decode: bool = False) -> Tensor:
-        qkv = self.ops.project(x, self.qkv, self.norm1())
-        return self.mlp(x, self.ops.attend_paged(qkv, Rotary(self.qk_norm, self.eps, cos, sin), cache, step, decode))
+    def prefill(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
+        return self.after_attention(x, self.paged_attention(x, cos, sin, cache, step))
 
     @block("text_short_prefill")
     def short_prefill(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
@@ -58,7 +70,7 @@ class TextLayer(OperatorModule):
 
     @block("text_decode", main=True)
     def decode(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
-        return self.prefill(x, cos, sin, cache, step, True)
+        return self.after_attention(x, self.decode_attention(x, cos, sin, cache, step))
 
     @block("text_keys")
     def keys(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,23 +85,59 @@ class TextLayer(OperatorModule):
         qkv = self.ops.project(x, self.qkv, self.norm1())
         return self.ops.split_heads(qkv, Rotary(self.qk_norm, self.eps, cos, sin), self.kv_heads)
 
-    def mlp(self, x: Tensor, attended: Tensor) -> Tensor:
-        """The output projection and the MLP."""
-        x = self.ops.project(attended, self.proj, residual=x)
-        return self.ops.feed_forward(x, self.norm2(), self.gate_up, self.down)
+    def output(self, x: Tensor, attended: Tensor) -> Tensor:
+        return self.ops.project(attended, self.proj, residual=self.fused(x))
+
+    def after_attention(self, x: Tensor, projected: Tensor) -> Tensor:
+        x = self.reduce(projected, x)
+        return self.reduce(self.mlp(x), x)
 
     def at_rows(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Tensor, tree: Mask) -> Tensor:
         """This layer's output at a few rows. Only keys and values are computed for every token."""
+        return self.after_attention(*self.rows_attention(x, cos, sin, rows, tree))
+
+    @block("text_mlp")
+    def mlp(self, x: Tensor) -> Tensor:
+        if self.ranks == 1:
+            return self.ops.feed_forward(x, self.norm2(), self.gate_up, self.down)
+        return self.ops.project(self.ops.project(x, self.gate_up, self.norm2(), gated=True), self.down)
+
+    @block("text_attention")
+    def attention(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Mask) -> Tensor:
+        q, k, v = self.project_qkv(x, cos, sin)
+        if isinstance(tree, KeyedTree):
+            k, v = self.ops.splice(tree.frame, k, v)
+            return self.output(x, self.ops.attend_at(q, k, v, tree.indices, tree.end).flatten(1))
+        return self.output(x, self.ops.attend_text(q, k, v, tree).flatten(1))
+
+    @block("text_attention")
+    def paged_attention(
+        self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step, decode: bool = False
+    ) -> Tensor:
+        qkv, rotary = self.ops.project(x, self.qkv, self.norm1()), Rotary(self.qk_norm, self.eps, cos, sin)
+        return self.output(x, self.ops.attend_paged(qkv, rotary, cache, step, decode))
+
+    @block("text_attention")
+    def decode_attention(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
+        return self.paged_attention(x, cos, sin, cache, step, True)
+
+    @block("text_attention")
+    def rows_attention(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Tensor, tree: Mask) -> tuple[Tensor, Tensor]:
+        """Returns x at those rows too."""
         k, v = self.keys(x, cos, sin)
         x, cos, sin = (tensor.index_select(0, rows) for tensor in (x, cos, sin))
         q = self.project_qkv(x, cos, sin)[0]
         if isinstance(tree, KeyedTree):
             indices = tree.indices.index_select(0, rows)
-            return self.mlp(x, self.ops.attend_at(q, *self.ops.splice(tree.frame, k, v), indices, tree.end).flatten(1))
-        return self.mlp(x, self.ops.attend_rows(q, k, v, rows, tree).flatten(1))
+            k, v = self.ops.splice(tree.frame, k, v)
+            return x, self.output(x, self.ops.attend_at(q, k, v, indices, tree.end).flatten(1))
+        return x, self.output(x, self.ops.attend_rows(q, k, v, rows, tree).flatten(1))
 
 
-class TextModel(OperatorModule):
+class TextModel(Splittable):
+    first_id: Constant
+    """Where a rank's share of the vocabulary begins."""
+
     def __init__(self, config: dict[str, Any], tied: bool, qk_norm: bool) -> None:
         super().__init__()
         scaling = config.get("rope_parameters") or config.get("rope_scaling") or {}
@@ -122,15 +170,17 @@ class TextModel(OperatorModule):
         Features after the first are DeepStack's: they are added after the first layers, one each.
         """
         x, cos, sin = self.embed(tokens, *features[:1])
+        x = self.reduce(x)
         for n, layer in enumerate(self.layers[:-1]):
             x = layer(x, cos, sin, trees[n])
             if n + 1 < len(features):
-                x = self.inject(x, tokens.feature_rows, features[n + 1])
+                x = self.reduce(self.inject(self.fused(x), tokens.feature_rows, features[n + 1]), x)
         return x, cos, sin
 
     def prefix(self, tokens: Tokens, features: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Every layer's keys and values for a text prefix, for the prefix cache."""
         x, cos, sin = self.embed(tokens, *features[:1])
+        x = self.reduce(x)
         kept = [self.layers[0].keys(x, cos, sin)]
         for layer, following in zip(self.layers, self.layers[1:], strict=False):
             x = layer(x, cos, sin, None)
@@ -147,13 +197,15 @@ class TextModel(OperatorModule):
         short: bool = False,
     ) -> Tensor:
         """Adds a step's tokens to the KV cache, and samples each sequence's next. `decode`: one text token each."""
-        x, cos, sin = self.embed_step(step.tokens, state.latest, *features[:1])
+        latest = state.latest if self.ranks == 1 else broadcast(state.latest)  # Only rank 0 samples.
+        x, cos, sin = self.embed_step(step.tokens, latest, *features[:1])
+        x = self.reduce(x)
         for n, layer in enumerate(self.layers):
             run = layer.decode if decode else layer.short_prefill if short else layer.prefill
             x = run(x, cos, sin, caches[n], step)
             if n + 1 < len(features) and not decode:
-                x = self.inject_step(x, step.tokens, features[n + 1])
-        return self.sample(self.logits(x if decode else self.last_tokens(x, step.sequences)), step.sequences, state)
+                x = self.reduce(self.inject_step(self.fused(x), step.tokens, features[n + 1]), x)
+        return self.sample(self.all_logits(x if decode else self.last_tokens(x, step.sequences)), step.sequences, state)
 
     @block("text_enter")
     def embed_step(
@@ -164,12 +216,16 @@ class TextModel(OperatorModule):
         return self.embed(Tokens(ids, tokens[:, at.POSITION : at.FEATURE], tokens[:, at.FEATURE]), features)
 
     @block("text_inject")
-    def inject_step(self, x: Tensor, tokens: Tensor, features: Tensor) -> Tensor:
+    def inject_step(self, x: Tensor | None, tokens: Tensor, features: Tensor) -> Tensor:
         return self.inject(x, tokens[:, at.FEATURE], features)
 
     @block("text_ends")
     def last_tokens(self, x: Tensor, sequences: Tensor) -> Tensor:
         return x.index_select(0, (sequences[:, at.START] + sequences[:, at.COUNT] - 1).clamp(min=0))
+
+    def all_logits(self, x: Tensor) -> Tensor:
+        own = self.logits(x)
+        return own if self.ranks == 1 else all_gather(own, self.vocabulary)
 
     @block("text_head", main=True)
     def logits(self, x: Tensor) -> Tensor:
@@ -181,13 +237,14 @@ class TextModel(OperatorModule):
 
     @block("text_embed")
     def embed(self, tokens: Tokens, features: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        text = self.embedding.rows(tokens.ids, self.dtype)
+        text = self._look_up(tokens.ids)
         cos, sin = self.rotary(tokens.positions)
         return text if features is None else self._gather_features(features, tokens.feature_rows, text), cos, sin
 
     @block("text_inject")
-    def inject(self, x: Tensor, feature_rows: Tensor, features: Tensor) -> Tensor:
-        return x + self._gather_features(features, feature_rows, 0)
+    def inject(self, x: Tensor | None, feature_rows: Tensor, features: Tensor) -> Tensor:
+        visual = self._gather_features(features, feature_rows, 0)
+        return visual if x is None else x + visual
 
     @block("text_finish")
     def finish(
@@ -197,7 +254,10 @@ class TextModel(OperatorModule):
 
         Returns all of the first row's log-probabilities, and those at `picks`, which index the flattened [R, V].
         """
-        logits = self.logits(self.layers[-1].at_rows(x, cos, sin, rows, tree))
+        return self.logprobs(self.all_logits(self.layers[-1].at_rows(x, cos, sin, rows, tree)), picks)
+
+    @block("text_logprobs")
+    def logprobs(self, logits: Tensor, picks: Tensor) -> tuple[Tensor, Tensor]:
         peak = logits.amax(1, keepdim=True)
         # In two steps, or Inductor gives a whole row to one program.
         runs = (logits - peak).exp().unflatten(1, (-1, math.gcd(logits.shape[1], 128))).sum(2)
@@ -208,8 +268,20 @@ class TextModel(OperatorModule):
     @block("text_pool")
     def pool(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Tensor, tree: Mask) -> Tensor:
         """The last hidden state at `rows`: FP32 [R, H], each scaled to an RMS of 1."""
-        hidden = rms_norm(self.layers[-1].at_rows(x, cos, sin, rows, tree), *self.norm())
+        return self.normalize(self.layers[-1].at_rows(x, cos, sin, rows, tree))
+
+    @block("text_norm")
+    def normalize(self, x: Tensor) -> Tensor:
+        hidden = rms_norm(x, *self.norm())
         return hidden * torch.rsqrt((hidden * hidden).mean(-1, keepdim=True) + 1e-12)
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        """A rank gives zeros for the ids outside its share."""
+        if self.ranks == 1:
+            return self.embedding.rows(ids, self.dtype)
+        own = ids - self.first_id.values.int()
+        held = own.clamp(0, self.embedding.outputs - 1)
+        return self.ops.select((own == held)[:, None], self.embedding.rows(held, self.dtype), 0)
 
     def _gather_features(self, features: Tensor, feature_rows: Tensor, text: Tensor | int) -> Tensor:
         """Selects, and never multiplies by zero: the features may be an earlier request's, and hold NaN."""

@@ -24,7 +24,7 @@ from runtime.errors import is_out_of_memory
 from runtime.frontend.prompts import Prompter
 from runtime.package import columns as at
 from runtime.package.folder import Package
-from runtime.package.manifest import KEY_FRAMES, Call, Program, Spec
+from runtime.package.manifest import COLLECTIVES, KEY_FRAMES, Call, Program, Spec
 from runtime.package.tokenizer import Tokenizer
 
 # The inputs that blocks write to.
@@ -78,6 +78,8 @@ class _ComparingDevice(TorchDevice):
         return [self.bind(program, storage, weights) for program in programs]
 
     def call(self, call: Call, kernel: LoadedKernel, inputs: list[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
+        if call.kernel in COLLECTIVES:
+            return super().call(call, kernel, inputs, specs)
         inputs = [
             self._weights.raw(name).to(self.kind, copy=True) if x.is_meta else x
             for name, x in zip(call.inputs, inputs, strict=True)

@@ -20,7 +20,7 @@ from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
 from compile.config.hardware import enter
-from compile.config.plan import WEIGHTS, Plan, Scheme
+from compile.config.plan import Plan, Scheme
 from compile.models.families import VisionFamily, build_model
 from compile.verify.embeddings import embedding_cases
 from compile.verify.key_frames import against_key_frame
@@ -30,6 +30,7 @@ from compile.weights.adapter import open_weights
 from compile.weights.formats import find_format
 from compile.weights.matrices import FP8_DTYPE, QuantizedMatrix, Stacked, fake_quantize_fp8
 from compile.weights.quantization import quantized_model
+from compile.weights.tensor_parallel import join, shares_by_stem
 from compile.weights.tensors import Tensors
 from runtime.core.protocol import Job, Prompt, Query, Tile
 from runtime.device import operators as cache
@@ -55,7 +56,9 @@ class DequantizedWeights:
             for n, (stem, scheme) in enumerate(zip(stems, schemes, strict=True)):
                 if scheme and not (original and scheme.source == "rounding"):
                     self.schemes[stem], self._parts[stem] = scheme, (path, n)
-        self._converted = Tensors(plan.package / WEIGHTS, sorted(p.name for p in (plan.package / WEIGHTS).iterdir()))
+        self._converted = [Tensors(plan.package, plan.weight_files(rank)) for rank in range(plan.ranks)]
+        whole = build_model(plan.config, plan.processor_config, plan.dtype)
+        self._shares = [shares_by_stem(whole, plan.ranks, rank) for rank in range(plan.ranks)]
 
     def read(self, name: str) -> Tensor:
         stem, device = name.removesuffix(".weight"), self._plan.device
@@ -73,13 +76,17 @@ class DequantizedWeights:
         return self._rounded(stem, scheme) if scheme.source == "rounding" else iter([self.read(name)])
 
     def _rounded(self, stem: str, scheme: Scheme) -> Iterator[Tensor]:
+        parts = [self._rounded_share(converted, stem, scheme) for converted in self._converted]
+        return join([shares[stem] for shares in self._shares], parts)
+
+    def _rounded_share(self, converted: Tensors, stem: str, scheme: Scheme) -> Iterator[Tensor]:
         (path, n), device = self._parts[stem], self._plan.device
         shaped: Any = self._model.text.get_submodule(path)
         if isinstance(shaped, Stacked):
             path, n, shaped = f"{path}.part.{n}", 0, shaped.part[n]
         assert isinstance(shaped, QuantizedMatrix)
         matrix = type(shaped)(shaped.inputs, shaped.parts, scheme)
-        held = {key: self._converted.raw(f"text.{path}.{key}").to(device) for key in matrix.state_dict()}
+        held = {key: converted.raw(f"text.{path}.{key}").to(device) for key in matrix.state_dict()}
         matrix.load_state_dict(held, assign=True)
         first, end = sum(matrix.parts[:n]), sum(matrix.parts[: n + 1])
         for rows in matrix.slices():

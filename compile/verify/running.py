@@ -17,7 +17,7 @@ from compile.config.settings import PromptSettings
 from compile.verify.probes import ask_about
 from compile.verify.verdict import Case, Position, ReferenceOutputs, Verdict, bounds, mean_error
 from runtime.core.generator import Generator
-from runtime.core.loop import Loop, open_workload
+from runtime.core.loop import Loop, open_executor, open_workload
 from runtime.core.protocol import Event, Job, Output, Query, Request, SamplingParams, Stats
 from runtime.core.scorer import Scorer
 from runtime.core.transport import QueueTransport
@@ -115,7 +115,7 @@ class Runner:
         self, package: Package, tokenizer: Tokenizer, device: Callable[[Package], Device] = default_device
     ) -> None:
         self._heard: list[Output | Stats] = []
-        self.executor, self._queues = Executor(package, device), QueueTransport(self._heard.extend)
+        self.executor, self._queues = open_executor(package, device), QueueTransport(self._heard.extend)
         self._loop = Loop(lambda send: open_workload(self.executor, tokenizer, send), self._queues)
 
     def close(self) -> None:

@@ -2,22 +2,23 @@
 
 import gc
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from compile.config.hardware import check_disk
-from compile.config.plan import WEIGHTS, Plan, Quantization, Scheme
-from compile.models.families import Family
+from compile.config.plan import WEIGHTS, Plan, Quantization, Scheme, rank_prefix
+from compile.models.families import Family, build_model
 from compile.weights.adapter import open_weights
 from compile.weights.description import plain, read_config
 from compile.weights.formats import find_format
 from compile.weights.matrices import Codes, QuantizedMatrix, Reordered, Stacked
 from compile.weights.quantization import quantized_model, round_to_nearest
+from compile.weights.tensor_parallel import Share, rank_weight_bytes, shares_by_stem
 from compile.weights.tensors import Tensors, write_shards
 from runtime.errors import StillframeError, is_out_of_memory
 from runtime.platform.memory import drop_page_cache
@@ -30,10 +31,14 @@ def convert_weights(plan: Plan) -> Plan:
     That has the same weights, under a config that every supported version of transformers reads alike.
     """
     tensors = open_weights(plan)
-    model = quantized_model(plan.blueprint)
-    check_disk(plan.package, sum(parameter.nbytes for parameter in model.parameters()))
+    check_disk(plan.package, sum(rank_weight_bytes(quantized_model(plan.blueprint), plan.ranks)))
     (plan.package / WEIGHTS).mkdir()
-    write_shards(_checked(model, _weights(model, plan.quantization, tensors, plan.device)), plan.package / WEIGHTS)
+    for rank in range(plan.ranks):
+        model, shares = quantized_model(plan.blueprint, rank), {}
+        if plan.ranks > 1:
+            shares = shares_by_stem(build_model(plan.config, plan.processor_config, plan.dtype), plan.ranks, rank)
+        weights = _weights(model, plan.quantization, _Source(tensors, shares, plan.device), "text." if rank else "")
+        write_shards(_checked(model, weights), plan.package / WEIGHTS, rank_prefix(rank))
 
     reference = plan.package.with_name("reference")
     reference.mkdir()
@@ -53,12 +58,39 @@ def release_weights(plan: Plan) -> None:
         drop_page_cache(path)
 
 
-def _weights(model: Family, quantization: Quantization, tensors: Tensors, device: str) -> Iterator[tuple[str, Tensor]]:
+class _Source(NamedTuple):
+    """Reads a checkpoint's matrices, or a rank's share of each."""
+
+    tensors: Tensors
+    shares: Mapping[str, Share]
+    device: str
+
+    def read(self, name: str) -> Tensor:
+        tensor = self.tensors.read(name)
+        if not (share := self.shares.get(name.removesuffix(".weight"))):
+            return tensor
+        if tensor.shape != share.whole:
+            raise _mismatch(name, f"it is {list(tensor.shape)}, not {list(share.whole)}")
+        return share.cut(tensor)
+
+    def codes(self, stem: str, scheme: Scheme, shape: tuple[int, int]) -> Codes:
+        rounds, share = scheme.source == "rounding", self.shares.get(stem)
+        read = partial(round_to_nearest, device=self.device) if rounds else find_format(scheme.method).read
+        codes: Codes = read(self.tensors, stem, scheme)
+        if codes.codes.shape != (share.whole if share else shape):
+            raise StillframeError(f"The checkpoint's {stem} does not match config.json. Take both from one save.")
+        if not codes.scales.isfinite().all():
+            raise StillframeError(f"The checkpoint's weights for {stem} are not finite. Download it again.")
+        return share.cut_codes(codes) if share else codes
+
+
+def _weights(model: Family, quantization: Quantization, source: _Source, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    """The parameters whose names begin with the prefix."""
     quantized = tuple(f"text.{path}." for path in quantization)
     for name, _ in model.named_parameters():
         try:
-            if not name.startswith(quantized):
-                yield name, model.weight(name, tensors.read)
+            if name.startswith(prefix) and not name.startswith(quantized):
+                yield name, model.weight(name, source.read)
         except RuntimeError as error:  # Its parts cannot be concatenated.
             if is_out_of_memory(error):
                 raise
@@ -66,7 +98,7 @@ def _weights(model: Family, quantization: Quantization, tensors: Tensors, device
     for path, schemes in quantization.items():
         matrix, stems = model.text.get_submodule(path), model.text.sources(path, model.TEXT_ROOT)
         try:
-            for name, tensor in _convert_matrix(matrix, stems, schemes, tensors, device):
+            for name, tensor in _convert_matrix(matrix, stems, schemes, source):
                 yield f"text.{path}.{name}", tensor
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -75,31 +107,24 @@ def _weights(model: Family, quantization: Quantization, tensors: Tensors, device
 
 
 def _convert_matrix(
-    matrix: Any, stems: Sequence[str], schemes: Sequence[Scheme | None], tensors: Tensors, device: str
+    matrix: Any, stems: Sequence[str], schemes: Sequence[Scheme | None], source: _Source
 ) -> Iterator[tuple[str, Tensor]]:
     """A matrix's parameters by name, from the checkpoint's tensors for its parts."""
     scheme = schemes[0]
     if isinstance(matrix, Stacked):
         for n, part in enumerate(matrix.part):
-            own = _convert_matrix(part, stems[n : n + 1], schemes[n : n + 1], tensors, device)
+            own = _convert_matrix(part, stems[n : n + 1], schemes[n : n + 1], source)
             yield from ((f"part.{n}.{name}", tensor) for name, tensor in own)
     elif scheme is None:
-        yield "weight", tensors.read(f"{stems[0]}.weight")
+        yield "weight", source.read(f"{stems[0]}.weight")
     elif isinstance(matrix, Reordered):
-        yield "order", find_format(scheme.method).order(tensors, stems[0], scheme)
-        own = _convert_matrix(matrix.inner, stems, schemes, tensors, device)
+        yield "order", find_format(scheme.method).order(source.tensors, stems[0], scheme)
+        own = _convert_matrix(matrix.inner, stems, schemes, source)
         yield from ((f"inner.{name}", tensor) for name, tensor in own)
     else:
         assert isinstance(matrix, QuantizedMatrix)
-        read = (
-            partial(round_to_nearest, device=device) if scheme.source == "rounding" else find_format(scheme.method).read
-        )
-        parts: list[Codes] = [read(tensors, stem, scheme) for stem in stems]
-        for stem, outputs, codes in zip(stems, matrix.parts, parts, strict=True):
-            if codes.codes.shape != (outputs, matrix.inputs):
-                raise StillframeError(f"The checkpoint's {stem} does not match config.json. Take both from one save.")
-            if not codes.scales.isfinite().all():
-                raise StillframeError(f"The checkpoint's weights for {stem} are not finite. Download it again.")
+        sizes = zip(stems, matrix.parts, strict=True)
+        parts = [source.codes(stem, scheme, (outputs, matrix.inputs)) for stem, outputs in sizes]
         yield from matrix.encode(Codes.join(parts)).items()
 
 

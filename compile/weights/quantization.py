@@ -26,6 +26,7 @@ from compile.weights.matrices import (
     Reordered,
     Stacked,
 )
+from compile.weights.tensor_parallel import split_model
 from compile.weights.tensors import Tensors
 from runtime.errors import StillframeError
 
@@ -73,9 +74,9 @@ def _activations(scheme: Scheme, outputs: int, settings: Settings, device: str) 
     return FP8_DTYPE if scheme.source == "fp8" and whole_blocks and fast else ""
 
 
-def quantized_model(blueprint: Blueprint) -> Family:
+def quantized_model(blueprint: Blueprint, rank: int = 0) -> Family:
     model = build_model(blueprint.config, blueprint.processor_config, blueprint.dtype, blueprint.vision_dtype)
-    return apply_quantization(model, blueprint.quantization)
+    return apply_quantization(split_model(model, blueprint.ranks, rank), blueprint.quantization)
 
 
 def apply_quantization(model: Family, quantization: Quantization) -> Family:

@@ -128,13 +128,13 @@ def row_slices(rows: int, columns: int) -> list[slice]:
     return [slice(first, first + step) for first in range(0, rows, step)]
 
 
-def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> dict[str, str]:
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, prefix: str = "") -> dict[str, str]:
     """Holds one shard in memory at a time. Returns each tensor's file."""
     files: dict[str, str] = {}
     shard: dict[str, Tensor] = {}
 
     def flush() -> None:
-        name = f"{len(set(files.values())):03}.safetensors"
+        name = f"{prefix}{len(set(files.values())):03}.safetensors"
         save_file(shard, folder / name, {"format": "pt"})
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # The library makes it private, whatever the umask.
         if page_cache_crowds_gpu():

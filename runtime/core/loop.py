@@ -1,5 +1,6 @@
 """The engine loop, on the one thread that touches the device."""
 
+import importlib.util
 import logging
 import time
 from collections import deque
@@ -11,9 +12,23 @@ from runtime.core.protocol import Abort, CoreTransport, Output
 from runtime.core.scorer import Scorer
 from runtime.core.workload import Send, Step, Workload
 from runtime.device.executor import Executor
+from runtime.device.interface import Device
+from runtime.device.loading import default_device
+from runtime.errors import StillframeError
+from runtime.package.folder import Package
 from runtime.package.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
+
+
+def open_executor(package: Package, opener: Callable[[Package], Device] = default_device) -> Executor:
+    if package.manifest.ranks == 1:
+        return Executor(package, opener)
+    if not importlib.util.find_spec("torch"):
+        raise StillframeError("A package with tensor_parallel needs torch, which is not installed here. Install it.")
+    from runtime.device.tensor_parallel import ParallelExecutor
+
+    return ParallelExecutor(package, opener)
 
 
 def open_workload(executor: Executor, tokenizer: Tokenizer, send: Send) -> Workload:
@@ -34,8 +49,11 @@ class Loop:
         """Serves until the transport has closed and every request has finished, or until the device fails."""
         try:
             self._send([])
+            check_seconds = self.workload.executor.check_seconds
             while self._busy or self.workload.poll_seconds or not self._transport.closed:
-                self.receive(0 if self._busy else self.workload.poll_seconds)
+                self.receive(0 if self._busy else self.workload.poll_seconds or check_seconds)
+                if check_seconds:
+                    self.workload.executor.check()
                 self._set_busy(True)
                 busy = self.step()
                 if self._in_flight and self._in_flight[0].ready():  # Always so on a CPU.

@@ -251,6 +251,8 @@ class Stats(Struct, tag=True, array_like=True):
     cpu_seconds: float = 0.0
     failure: str | None = None
     """Why the core has stopped for good."""
+    rank_bytes: tuple[int, ...] = ()
+    """Under tensor parallelism, the memory that each rank held on its device once it had loaded."""
 
 
 Dispatch: TypeAlias = Callable[[list[Output | Stats]], None]

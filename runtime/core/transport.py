@@ -6,10 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 
-from runtime.core.loop import Loop, open_workload
+from runtime.core.loop import Loop, open_executor, open_workload
 from runtime.core.protocol import Abort, Dispatch, Output, Request, Stats
 from runtime.core.workload import Send, Workload
-from runtime.device.executor import Executor
 from runtime.package.folder import Package
 from runtime.package.tokenizer import Tokenizer
 
@@ -18,7 +17,7 @@ _THREAD = "stillframe-core"
 
 def start_core(package: Package, tokenizer: Tokenizer) -> "ThreadClient":
     """Loads the package and captures every program, so that the first request is as fast as the rest."""
-    return ThreadClient(lambda send: open_workload(Executor(package), tokenizer, send))
+    return ThreadClient(lambda send: open_workload(open_executor(package), tokenizer, send))
 
 
 class QueueTransport:

@@ -33,7 +33,7 @@ class Step:
 class Workload(ABC):
     def __init__(self, executor: Executor, tokenizer: Tokenizer, send: Send) -> None:
         self.executor, self.tokenizer, self.send = executor, tokenizer, send
-        self.stats = Stats()
+        self.stats = Stats(rank_bytes=executor.rank_bytes)
 
     @abstractmethod
     def add(self, request: Request) -> None:

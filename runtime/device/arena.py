@@ -45,13 +45,17 @@ def key_frame_bytes(programs: Sequence[Program]) -> int:
     return sum(spec.nbytes - spec.nbytes // spec.shape[0] for spec in stores.values())
 
 
+def kv_cache_bytes(programs: Sequence[Program]) -> int:
+    layers = {name: spec for program in programs for name, spec in program.values.items() if name.startswith("cache.")}
+    return sum(spec.nbytes for spec in layers.values())
+
+
 def cache_remedy(programs: Sequence[Program]) -> str:
     """Advice to end an out-of-memory message with, as a cache can outweigh the model. Empty if there is none."""
     if size := key_frame_bytes(programs):
         return f" Key frames take {memory.gigabytes(size)} of that, and shrink with a smaller shapes.cameras."
-    layers = {name: spec for program in programs for name, spec in program.values.items() if name.startswith("cache.")}
-    if not layers:
+    if not (layer := next((p.values["cache.0"] for p in programs if "cache.0" in p.values), None)):
         return ""
-    held = memory.gigabytes(sum(spec.nbytes for spec in layers.values()))
-    halved = "" if layers["cache.0"].dtype == "uint8" else " or cache_dtype=fp8"
+    held = memory.gigabytes(kv_cache_bytes(programs))
+    halved = "" if layer.dtype == "uint8" else " or cache_dtype=fp8"
     return f" The KV cache takes {held} of that, and shrinks with a smaller shapes.cache_tokens{halved}."

@@ -22,7 +22,7 @@ _ALLOCATION_BYTES = 512 << 20
 _LOADING = threading.RLock()
 
 
-class _Guard:
+class Guard:
     """Surrounds calls of the device, and notes whether one has raised."""
 
     failed = False
@@ -40,7 +40,7 @@ class Launch:
 
     kind: str
     size: int
-    guard: _Guard
+    guard: Guard
     start: Event
     end: Event
     done: Event
@@ -71,7 +71,17 @@ class _Staging:
 class Executor:
     """Not thread-safe: the loop's thread makes it and uses it."""
 
-    def __init__(self, package: Package, opener: Callable[[Package], Device] = default_device) -> None:
+    check_seconds: float | None = None
+    """How often an idle loop must call `check`, if the device can fail with nothing to do."""
+    rank_bytes: tuple[int, ...] = ()
+    """Under tensor parallelism, the memory that each rank holds."""
+
+    def __init__(
+        self,
+        package: Package,
+        opener: Callable[[Package], Device] = default_device,
+        collectives: Mapping[str, backends.LoadedKernel] = {},
+    ) -> None:
         package, vision = split_stages(package)
         self.vision = Executor(vision, opener) if vision else None
         """Runs the vision programs, if they have a device of their own."""
@@ -90,7 +100,7 @@ class Executor:
                         undo.callback(self.vision.close)
                     self._device = open_device(package, opener)
                     undo.callback(self._device.close)
-                    storage = self._load(package)
+                    storage = self._load(package, collectives)
                     replays = self._device.capture(programs, storage)
                     undo.pop_all()
             except Exception as error:
@@ -108,13 +118,17 @@ class Executor:
             kind: deque(_Staging() for _ in range(2 if kind in ("prefill", "decode") else pictures))
             for kind in self.programs
         }
-        self._guard = _Guard()
+        self._guard = Guard()
         self._rows: dict[str, tuple[np.ndarray, Event]] = {}
 
     @property
     def failed(self) -> bool:
         """Whether a call of the device has raised, after which its state is unknown."""
         return self._guard.failed or (self.vision is not None and self.vision.failed)
+
+    def check(self) -> None:
+        with self._guard:
+            return
 
     def largest(self, kind: str) -> Program:
         return self.programs[kind][max(self.programs[kind])]
@@ -191,7 +205,7 @@ class Executor:
         with _LOADING:
             self._device.close()
 
-    def _load(self, package: Package) -> Storage:
+    def _load(self, package: Package, collectives: Mapping[str, backends.LoadedKernel]) -> Storage:
         manifest, device = package.manifest, self._device
         shards = list_weights(package)
         read = {name for program in manifest.programs for call in program.calls for name in call.inputs}
@@ -209,7 +223,7 @@ class Executor:
         }
         kernels = {name: loaded[kernel] for name, kernel in manifest.kernels.items()}
         pointers: dict[str, Pointer] = load_weights(package, shards, weights, device)
-        return Storage(kernels, weights, pointers | _allocate(device, self._sizes))
+        return Storage({**kernels, **collectives}, weights, pointers | _allocate(device, self._sizes))
 
 
 def _allocate(device: Device, sizes: Mapping[str, int]) -> dict[str, Pointer]:

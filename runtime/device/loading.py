@@ -26,7 +26,8 @@ def split_stages(package: Package) -> tuple[Package, Package | None]:
 
     def stage(is_vision: bool, **changes: object) -> Package:
         programs = tuple(program for program in manifest.programs if (program.kind in VISION_PROGRAMS) == is_vision)
-        kernels = {call.kernel: manifest.kernels[call.kernel] for program in programs for call in program.calls}
+        called = {call.kernel for program in programs for call in program.calls}
+        kernels = {name: kernel for name, kernel in manifest.kernels.items() if name in called}
         return Package(package.folder, replace(manifest, programs=programs, kernels=kernels, vision=None, **changes))
 
     placement, bindings = manifest.vision.placement, manifest.vision.bindings
@@ -36,11 +37,11 @@ def split_stages(package: Package) -> tuple[Package, Package | None]:
 
 
 def needs_torch(package: Package) -> bool:
-    return any(backends.find(name).NEEDS_TORCH for name in package.manifest.bindings)
+    return package.manifest.ranks > 1 or any(backends.find(name).NEEDS_TORCH for name in package.manifest.bindings)
 
 
 def default_device(package: Package) -> Device:
-    """Opens the package's device. It imports torch only if one of the package's backends needs torch."""
+    """Opens the package's device. It imports torch only if one of the package's backends, or its ranks, need it."""
     manifest = package.manifest
     if needs_torch(package):
         from runtime.device.torch_device import TorchDevice

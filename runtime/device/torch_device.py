@@ -56,8 +56,8 @@ class _Event:
 class TorchDevice:
     """A `Device` whose memory is torch tensors. Use it on the thread that made it."""
 
-    def __init__(self, kind: str, ordinal: int = 0) -> None:
-        self.kind, self._gpu, self._ordinal = kind, kind == "cuda", ordinal
+    def __init__(self, kind: str, ordinal: int = 0, graphs: bool = True) -> None:
+        self.kind, self._gpu, self._ordinal, self._graphs = kind, kind == "cuda", ordinal, graphs
         if self._gpu:
             if not torch.cuda.is_available() or ordinal >= torch.cuda.device_count():
                 raise NoGpuError
@@ -96,7 +96,7 @@ class TorchDevice:
     def capture(self, programs: Sequence[Program], storage: Storage) -> list[Replay]:
         weights = {name: _view(storage.pointers[name], spec) for name, spec in storage.weights.items()}
         runs = [self.bind(program, storage, weights) for program in programs]
-        if not self._gpu:
+        if not (self._gpu and self._graphs):
             return runs  # A CPU has nothing to capture, and its first run is as fast as the rest.
         capturable = {
             index: program

@@ -129,7 +129,9 @@ class Metrics(Collector):
         tokens = CounterMetricFamily("stillframe_step_tokens", "Tokens in the steps.", labels=["kind"])
         refusals = CounterMetricFamily("stillframe_refusals", "Requests turned away.", labels=["reason"])
         stages = CounterMetricFamily("stillframe_stage_seconds", "Time spent in each stage.", labels=["stage"])
+        ranks = GaugeMetricFamily("stillframe_rank_memory_bytes", "Device memory, once loaded.", labels=["rank"])
         for family, values in (
+            (ranks, {str(rank): size for rank, size in enumerate(stats.rank_bytes)}),
             (cache, {"used": stats.pages_used, "total": stats.pages_total}),
             (tokens, {"real": stats.step_tokens, "padding": stats.step_padding}),
             (refusals, self._refusals),
@@ -148,7 +150,7 @@ class Metrics(Collector):
     def _resident_bytes(self) -> int:
         """Of all the server's processes."""
         total, own = 0, psutil.Process()
-        for process in [own, *(own.children() if self._frontends else ())]:
+        for process in [own, *(own.children(recursive=True) if self._frontends or self._core.stats.rank_bytes else ())]:
             with contextlib.suppress(psutil.Error):
                 total += process.memory_info().rss
         return total

@@ -21,9 +21,8 @@ from multiprocessing.managers import BaseManager
 from pathlib import Path
 from typing import Any, cast
 
-from runtime.core.loop import Loop, open_workload
+from runtime.core.loop import Loop, open_executor, open_workload
 from runtime.core.sockets import SocketClient, SocketTransport
-from runtime.device.executor import Executor
 from runtime.errors import StillframeError
 from runtime.frontend.frontend import Frontend
 from runtime.frontend.lifecycle import Tracker
@@ -207,7 +206,7 @@ def _run_core(news: Connection, deployment: _Deployment) -> None:
     package = deployment.package
     tokenizer = load_tokenizer(package)
     transport = SocketTransport(deployment.core_address)
-    loop = Loop(lambda send: open_workload(Executor(package), tokenizer, send), transport)
+    loop = Loop(lambda send: open_workload(open_executor(package), tokenizer, send), transport)
     memory.trim()
     tune_process()
     memory.unmap_idle_code()

@@ -1,5 +1,6 @@
 """Opens a package's folder, and refuses one that is damaged or from a later release."""
 
+import itertools
 import json
 import os
 from contextlib import suppress
@@ -40,7 +41,7 @@ class Package:
             if (size := (folder / name).stat().st_size) != file.size:
                 raise package.damaged(f"{name} has {size:,} bytes, not {file.size:,}")
         # Memory is allocated from these headers, before their files have been read through to a checksum.
-        for name in package.manifest.weights:
+        for name in itertools.chain(package.manifest.weights, *package.manifest.rank_weights):
             if not _header_matches_size(folder / name):
                 raise package.damaged(f"the header of {name} does not describe its contents")
         return package

@@ -10,6 +10,8 @@ ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 VISION_PROGRAMS = ("grid", "vision", "padded_vision", "keyed_vision")
 KEY_FRAMES = "key_frames."
 """How the names of the buffers that hold key frames begin."""
+COLLECTIVES = ALL_REDUCE, ALL_GATHER, BROADCAST = "all_reduce", "all_gather", "broadcast"
+"""The calls that join tensor-parallel ranks. The runtime provides them, so they are not among a package's kernels."""
 
 
 class Spec(Struct, frozen=True, array_like=True):
@@ -41,14 +43,14 @@ class Program(Struct, frozen=True):
     """Everything but weights. `%7` lives within one run. Any other name is the start of a buffer that all share."""
 
     def first_calls(self) -> "Program":
-        """Each kernel's first call alone, for a warm-up: its later calls have the same shapes."""
-        first: dict[str, Call] = {}
+        """Each kernel's first call at each shape, for a warm-up. Only a collective has several shapes."""
+        first: dict[tuple[object, ...], Call] = {}
         same: dict[str, str] = {}
         for call in self.calls:
-            if call.kernel in first:
-                same.update(zip(call.outputs, first[call.kernel].outputs, strict=True))
+            if (key := (call.kernel, *(self.values[name] for name in call.outputs))) in first:
+                same.update(zip(call.outputs, first[key].outputs, strict=True))
             else:
-                first[call.kernel] = Call(call.kernel, tuple(same.get(n, n) for n in call.inputs), call.outputs)
+                first[key] = Call(call.kernel, tuple(same.get(n, n) for n in call.inputs), call.outputs)
         return Program(self.kind, self.size, tuple(first.values()), self.values)
 
     def last_uses(self) -> list[list[str]]:
@@ -153,6 +155,12 @@ class Manifest(Struct, frozen=True):
     ordinal: int = 0
     vision: VisionStage | None = None
     """If set, `device`, `ordinal`, `dtype` and `bindings` describe the language stage alone."""
+    rank_weights: tuple[tuple[str, ...], ...] = ()
+    """Under tensor parallelism, the safetensors files of ranks 1 and up. `weights` are then rank 0's."""
+
+    @property
+    def ranks(self) -> int:
+        return 1 + len(self.rank_weights)
 
     @property
     def generates(self) -> bool:

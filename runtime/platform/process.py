@@ -41,20 +41,21 @@ def module_command(module: str) -> list[str]:
     return [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {run}"]
 
 
-def die_with_parent() -> None:
-    """Has Linux kill this process when its parent ends. Call it first in a child of `multiprocessing`.
+def die_with_parent(pid: int | None = None) -> None:
+    """Has Linux kill this process when its parent ends. Call it first. A child of `multiprocessing` needs no `pid`.
 
     To Linux the parent is the thread that started the child, so that thread must outlive it. Use the `spawn` or `fork`
     start method: under `forkserver` the parent is the fork server.
     """
-    parent = multiprocessing.parent_process()
-    if parent is None:
-        raise RuntimeError("die_with_parent() is for a process that multiprocessing started")
+    if pid is None:
+        if (parent := multiprocessing.parent_process()) is None:
+            raise RuntimeError("die_with_parent() is for a process that multiprocessing started")
+        pid = parent.pid
     prctl = ctypes.CDLL(None, use_errno=True).prctl
     prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
     if prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
-    if os.getppid() != parent.pid:  # The parent ended before the call, so no signal will come.
+    if os.getppid() != pid:  # The parent ended before the call, so no signal will come.
         signal.raise_signal(signal.SIGKILL)
 
 

@@ -43,8 +43,10 @@ def blocks_of(geometry, folder, *keys):
         (tiny.QWEN, (), ""),
         (tiny.SMOLVLM, (), "vision"),
         (tiny.TEXT, (*tiny.CHAT, "shapes.batch=20", "quantize=int8"), ""),
+        pytest.param(tiny.QWEN, ("tensor_parallel=2", "shapes.cameras=1"), "text", marks=pytest.mark.slow),
+        pytest.param(tiny.QWEN, (*tiny.CHAT, "tensor_parallel=2"), "text", marks=pytest.mark.slow),
     ],
-    ids=["score", "smolvlm", "quantized chat"],
+    ids=["score", "smolvlm", "quantized chat", "split score", "split chat"],
 )
 def test_no_block_calls_a_library(tmp_path, monkeypatch, geometry, keys, prefix):
     gpu = pytest.importorskip("compile.backends.gpu")

@@ -31,7 +31,7 @@ class FakeWorkload(Workload):
     """A request takes one step, and its id says how it goes. Nothing starts until `gate` is set."""
 
     def __init__(self):
-        super().__init__(SimpleNamespace(failed=False), None, None)
+        super().__init__(SimpleNamespace(failed=False, check_seconds=None, rank_bytes=()), None, None)
         self.gate, self.waiting, self.events, self.threads = threading.Event(), deque(), [], set()
 
     def load(self, send):
