@@ -159,8 +159,10 @@ def _plan_stages(
     quantized = any(isinstance(module, QuantizedMatrix) for module in model.modules())
     usable = {stage: _usable(settings, stage, placements[stage].device, quantized) for stage in _PREFIXES}
     programs, blocks = record_programs(model, buckets)
+    # A CPU has one backend with kernels for quantized weights.
+    times_language = not settings.generates and (not quantized or placements["language"].device == "cuda")
     stages = {
-        stage: _stage(own, programs, *usable[stage], timed=stage == "vision" or not (settings.generates or quantized))
+        stage: _stage(own, programs, *usable[stage], timed=stage == "vision" or times_language)
         for stage, prefix in _PREFIXES.items()
         if (own := [block for name, block in blocks.items() if name.startswith(prefix)])
     }

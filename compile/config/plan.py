@@ -55,7 +55,7 @@ Quantization = dict[str, tuple[Scheme | None, ...]]
 class Stage(Struct, frozen=True):
     blocks: tuple[str, ...]
     main: str
-    """The block to time on each backend, as it dominates a typical request. If empty, the first backend wins."""
+    """The block to time on each backend, as it dominates a typical request. If empty, none is timed."""
     backends: tuple[str, ...]
     """The backends to try, in order of preference."""
     skipped: dict[str, str]

@@ -31,7 +31,7 @@ def all_installed(monkeypatch):
 
 @pytest.mark.usefixtures("all_installed")
 class TestBackendsUnderChat:
-    def test_auto_prefers_inductor_for_language_and_times_vision_alone(self, plan):
+    def test_auto_times_vision_alone(self, plan):
         vision, language = plan(*tiny.CHAT, "backend=auto").stages.values()
         assert (
             vision.backends == backends.BUILT_IN

@@ -223,3 +223,15 @@ def test_a_stage_with_no_backend_left_ends_the_build_with_every_cause(compilers,
         select(*arguments, dtype=dtype).choices()
     assert remedy in str(raised.value)
     assert all(f"{backend}'s fault" in str(raised.value) for backend in (["inductor"] if arguments else ORDER))
+
+
+@pytest.mark.parametrize(
+    ("workload", "triton_ms", "expected"),
+    [("chat", 1.05, "triton"), ("chat", 1.2, "inductor"), ("throughput", 1.05, "inductor")],
+)
+def test_a_chat_package_does_without_torch_unless_its_vision_is_slower(compilers, workload, triton_ms, expected):
+    compilers.milliseconds = {"inductor": 1, "triton": triton_ms}
+    selection = select(f"workload={workload}")
+    for stage, main in (("vision", "vision_block"), ("language", "")):
+        selection.plan.stages[stage] = Stage(BLOCKS[stage], main, ("inductor", "triton"), {})
+    assert [choice.backend for choice in selection.choices().values()] == [expected, expected]
