@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -25,46 +26,55 @@ from runtime.frontend.frontend import Frontend
 from runtime.frontend.messages import Message
 
 MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
-# The clip has 10 frames a second. The thresholds in runtime/core were chosen on its first part alone.
-EVERY, RATE, PARTS = 5, 2, {"tuning": range(39), "test": range(39, 159)}
+EVERY, RATE, FRAMES = 5, 2, 159  # The clip has 10 frames a second.
 FADE, NOISE = 0.0015, 3
 # SmolVLM reads nothing smaller than a tile, and enlarges a smaller picture. So that one has its own detail, and is
 # credited with the cost that its area would have in a model that could read it as it is.
 TILE, SMALL = 512, 336
-# Each thing's question, its corner, and the frames for which it stays and then stays away.
-THINGS = {
-    "ball": ("Is there a red ball in the picture?", (150, 450), 7),
-    "horse": ("Is there a horse in the picture?", (640, 300), 11),
-    "cat": ("Is there a cat in the picture?", (330, 440), 17),
-}
+THINGS = ("red ball", "horse", "cat")
 QUESTIONS = [
-    *(question for question, _, _ in THINGS.values()),
+    *(f"Is there a {thing} in the picture?" for thing in THINGS),
     "Are there more than five people in the picture?",
     "Is there a van in the picture?",
 ]
 
 
-def draw_things() -> dict[str, Image.Image]:
+class Part(NamedTuple):
+    first: int
+    """Which of every five frames it takes."""
+    corners: list[tuple[int, int]]
+    stays: list[int]
+    """For how many frames each thing stays away, and then stays."""
+
+    @property
+    def present(self) -> np.ndarray:
+        """bool [frames, things]"""
+        return np.arange(FRAMES)[:, None] // self.stays % 2 == 1
+
+
+# The policy in runtime/core was chosen on the first alone.
+PARTS = {
+    "tuning": Part(0, [(150, 450), (640, 300), (330, 440)], [7, 11, 17]),
+    "test": Part(2, [(560, 490), (90, 330), (620, 400)], [8, 13, 11]),
+}
+
+
+def draw_things() -> list[Image.Image]:
     """40, 80 and 120 pixels wide, in a frame of 768×576."""
     ball, horse = Image.new("RGBA", (40, 40)), Image.new("RGBA", (80, 66), (40, 25, 15))
     ImageDraw.Draw(ball).ellipse((0, 0, 39, 39), (220, 20, 20))
     horse.putalpha(Image.fromarray(~data.horse()).convert("L").resize(horse.size))
-    return {"ball": ball, "horse": horse, "cat": Image.fromarray(data.chelsea()).resize((120, 80)).convert("RGBA")}
+    return [ball, horse, Image.fromarray(data.chelsea()).resize((120, 80)).convert("RGBA")]
 
 
-def present(thing: str, frame: int) -> bool:
-    return bool(frame // THINGS[thing][2] % 2)
-
-
-def scene(clip: Path, part: range, noise: float = 0) -> Iterator[Image.Image]:
+def scene(clip: Path, part: Part, noise: float = 0) -> Iterator[Image.Image]:
     things, random = draw_things(), np.random.default_rng(0)
     with av.open(str(clip)) as container:
-        frames = itertools.islice(container.decode(video=0), part.start * EVERY, part.stop * EVERY, EVERY)
-        for n, frame in zip(part, frames, strict=True):
+        frames = itertools.islice(container.decode(video=0), part.first, None, EVERY)
+        for n, (frame, present) in enumerate(zip(frames, part.present, strict=True)):
             picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
-            for name, thing in things.items():
-                if present(name, n):
-                    picture.paste(thing, THINGS[name][1], thing)
+            for thing, corner in itertools.compress(zip(things, part.corners, strict=True), present):
+                picture.paste(thing, corner, thing)
             pixels = np.asarray(picture) * (1 - FADE * n)
             yield Image.fromarray(random.normal(pixels, noise).round().clip(0, 255).astype(np.uint8))
 
@@ -88,10 +98,10 @@ def ask(package: Path, frames: Iterable[Image.Image], keyed: bool) -> Iterator[l
             yield [answers[0].reused, *(answer.probabilities["yes"] for answer in answers)]
 
 
-def describe(part: range, exact: np.ndarray, found: np.ndarray) -> str:
+def describe(part: Part, exact: np.ndarray, found: np.ndarray) -> str:
     """An event is a thing's arrival or departure. It is caught if the answer about that very frame is right."""
     same, sure = (exact > 0.5) == (found > 0.5), np.abs(exact - 0.5) >= 0.2
-    truth = np.array([[present(thing, n) for thing in THINGS] for n in part])
+    truth = part.present
     right = (found[:, : len(THINGS)] > 0.5) == truth
     caught = right[1:][truth[1:] != truth[:-1]]
     return " | ".join(f"{kept.sum()} of {kept.size} ({kept.mean():.1%})" for kept in (caught, right, same, same[sure]))
