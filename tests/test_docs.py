@@ -92,7 +92,7 @@ def check_command(module, words, monkeypatch):
 
     words = [word.replace("=exported", "=eager") for word in words]  # The example backend is not installed.
     if module == "compile.fit":
-        assert read_options(words).qps > 0
+        assert read_options(words, Path.cwd()).qps > 0
         return
     read_settings(words if module == "compile" else [word for word in words if re.match(r"[\w.]+=", word)])
     if module == "runtime.watch":  # It checks its questions after argparse has finished.

@@ -67,7 +67,7 @@ class Options:
         return shlex.join(["python", "-m", "compile", *arguments])
 
 
-def read_options(arguments: Sequence[str], folder: Path = Path()) -> Options:
+def read_options(arguments: Sequence[str], folder: Path) -> Options:
     """Finds every mistake that can be found before the build, a damaged frame included. A clip's go in `folder`."""
     given = {_key(argument): argument.partition("=")[2] for argument in arguments}
     own = {key: given.get(key, default) for key, (default, _) in KEYS.items()}

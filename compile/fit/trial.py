@@ -25,6 +25,7 @@ from compile.progress import Progress
 from compile.steps import Children, Step
 from runtime.errors import StillframeError
 from runtime.frontend.frontend import Frontend
+from runtime.frontend.results import Answer
 
 _plan_trial = Step("fit.planning", "plan_trial")
 
@@ -46,33 +47,31 @@ def fit(options: Options, progress: Progress) -> Findings:
             frontend = Frontend(built.folder)
         with closing(frontend):
             platform = f"{built.manifest.dtype}, {' and '.join(dict.fromkeys(built.backends.values()))}"
-            findings = Findings(options, frontend.name, f"{platform}, on {built.hardware}", Search({}, {}, None), {})
             meter = Meter(frontend, options.prompt, camera_jpegs(options.camera, options.frames), clip=options.times)
-            return _compare(findings, meter, candidates, progress)
+            return _compare(options, frontend.name, f"{platform}, on {built.hardware}", meter, candidates, progress)
 
 
-def _compare(findings: Findings, meter: Meter, candidates: list[Candidate], progress: Progress) -> Findings:
-    options = findings.options
+def _compare(
+    options: Options, model: str, platform: str, meter: Meter, candidates: list[Candidate], progress: Progress
+) -> Findings:
+    answers: dict[Candidate, dict[Path, Answer]] = {}
+    slowest: dict[Candidate, float] = {}
 
     def answer(candidate: Candidate) -> None:
-        answers = findings.answers[candidate] = {}
+        answers[candidate] = {}
         with progress.step(f"Asking about the frames at {candidate.name}", len(options.frames)) as advance:
             if options.times:
                 meter.warm_up(candidate)
             for frame in options.frames:
                 start = time.perf_counter()
-                answers[frame] = meter.ask(candidate, frame, options.times.get(frame, 0))[0]
-                findings.slowest[candidate] = max(findings.slowest.get(candidate, 0), time.perf_counter() - start)
+                answers[candidate][frame] = meter.ask(candidate, frame, options.times.get(frame, 0))[0]
+                slowest[candidate] = max(slowest.get(candidate, 0), time.perf_counter() - start)
                 advance()
 
     @functools.cache
     def measure(candidate: Candidate, seconds: float) -> Rate:
         with progress.step(f"{'Confirming' if seconds == options.duration else 'Timing'} {candidate.name}"):
             return meter.rate(candidate, seconds)
-
-    def rank(candidate: Candidate) -> tuple[float, ...]:
-        """Pictures alone go by their size. Key frames lose other answers than a smaller picture does."""
-        return (-findings.agreement(candidate), findings.shift(candidate)) if options.times else ()
 
     # The answers come first, which also warms the board up for the timed runs.
     for candidate in candidates if options.frames else ():
@@ -82,7 +81,13 @@ def _compare(findings: Findings, meter: Meter, candidates: list[Candidate], prog
         candidates = with_key_frames(candidates, lambda candidate: measure(candidate, short).qps >= options.needed)
         for candidate in (candidate for candidate in candidates if candidate.keyed):
             answer(candidate)
-    return replace(findings, search=search(candidates, measure, options.needed, options.duration, rank))
+    answered = Findings(options, model, platform, Search({}, {}, None), answers, slowest)
+
+    def rank(candidate: Candidate) -> tuple[float, ...]:
+        """Pictures alone go by their size. Key frames lose other answers than a smaller picture does."""
+        return (-answered.agreement(candidate), answered.shift(candidate)) if options.times else ()
+
+    return replace(answered, search=search(candidates, measure, options.needed, options.duration, rank))
 
 
 @contextmanager

@@ -114,7 +114,8 @@ def test_a_rate_out_of_reach_fails_with_the_best_one_measured(qwen_checkpoint, f
 def test_the_trial_takes_little_more_text_than_the_prompt(qwen_checkpoint, tmp_path_factory):
     def text_tokens(question):
         arguments = ["qps=1", f"model.source={qwen_checkpoint}", *tiny.DEFAULTS, f"prompt.question={question}"]
-        return plan_trial(read_options(arguments), tmp_path_factory.mktemp("plan"))[1].shapes.text_tokens
+        work = tmp_path_factory.mktemp("plan")
+        return plan_trial(read_options(arguments, work), work)[1].shapes.text_tokens
 
     assert (text_tokens("?"), text_tokens("?" * 120)) == (64, 192)
 

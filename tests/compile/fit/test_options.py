@@ -10,22 +10,22 @@ from tests.support import clips
 
 
 @pytest.mark.parametrize(("given", "needed"), [([], 2 / 0.85), (["headroom=20%"], 2.5), (["headroom=0.5"], 4)])
-def test_the_needed_rate_may_fall_by_the_headroom_and_still_reach_qps(given, needed):
-    assert read_options(["qps=2", *given]).needed == pytest.approx(needed)
+def test_the_needed_rate_may_fall_by_the_headroom_and_still_reach_qps(given, needed, tmp_path):
+    assert read_options(["qps=2", *given], tmp_path).needed == pytest.approx(needed)
 
 
-def test_the_command_keeps_the_compilers_arguments_and_replaces_the_budget():
+def test_the_command_keeps_the_compilers_arguments_and_replaces_the_budget(tmp_path):
     kept = ["model=smolvlm-256m", "prompt.question=Is Bob's door open, or $HUT?", "shapes.images=[640x480,1920x1080]"]
-    options = read_options(["qps=2", "+shapes.max_pixels=1600x900", *kept, "headroom=5%", "duration=9"])
+    options = read_options(["qps=2", "+shapes.max_pixels=1600x900", *kept, "headroom=5%", "duration=9"], tmp_path)
     assert shlex.split(options.command("800x450")) == ["python", "-m", "compile", *kept, "shapes.max_pixels=800x450"]
     assert shlex.split(options.command(None))[3:] == ["+shapes.max_pixels=1600x900", *kept]
     assert options.camera == (1920, 1080)
 
 
-def test_the_camera_is_the_frames_commonest_size_unless_one_is_given(frames):
-    options = read_options(["qps=2", f"frames={frames}", "prompt.question=Open?"])
+def test_the_camera_is_the_frames_commonest_size_unless_one_is_given(frames, tmp_path):
+    options = read_options(["qps=2", f"frames={frames}", "prompt.question=Open?"], tmp_path)
     assert options.camera == (512, 320) and "shapes.images=[512x320]" in shlex.split(options.command(None))
-    assert read_options(["qps=2", *options.arguments[:2], "shapes.images=[640x480]"]).camera == (640, 480)
+    assert read_options(["qps=2", *options.arguments[:2], "shapes.images=[640x480]"], tmp_path).camera == (640, 480)
 
 
 def test_the_cameras_size_is_upright_and_an_earlier_plot_is_no_frame(tmp_path, monkeypatch):
@@ -34,7 +34,7 @@ def test_the_cameras_size_is_upright_and_an_earlier_plot_is_no_frame(tmp_path, m
     exif[ExifTags.Base.Orientation] = 6
     Image.new("RGB", (640, 480)).save("turned.jpg", exif=exif)
     Image.new("RGB", (1080, 780)).save("fit.png")
-    options = read_options(["qps=2", "frames=.", "prompt.question=Open?"])
+    options = read_options(["qps=2", "frames=.", "prompt.question=Open?"], tmp_path)
     assert options.camera == (480, 640) and [frame.name for frame in options.frames] == ["turned.jpg"]
 
 

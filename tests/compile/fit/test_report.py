@@ -14,8 +14,8 @@ def answer(yes):
 
 
 @pytest.fixture
-def findings(candidates, frames):
-    options = read_options(["qps=2", f"frames={frames}", "prompt.question=Open?", "model.weights=random"])
+def findings(candidates, frames, tmp_path):
+    options = read_options(["qps=2", f"frames={frames}", "prompt.question=Open?", "model.weights=random"], tmp_path)
     cool, hot = Sensors("25W", 20, 55), Sensors("25W", 20, 81)
     short = {candidate: Rate(requests, 10, cool) for candidate, requests in zip(candidates, (15, 24, 32), strict=True)}
     search = Search(short, {candidates[1]: Rate(126, 60, hot), candidates[2]: Rate(180, 60, hot)}, candidates[2])
