@@ -1,12 +1,14 @@
 """Finds the tokens in which two frames of a fixed camera differ, from their pixels alone.
 
-Frames are compared by the means of small cells, which average out a sensor's noise and JPEG's artefacts.
+Frames are compared by the means of small cells, which average out a sensor's noise and JPEG's artefacts. A value
+for each patch has the shape [tokens, patches a token].
 """
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from runtime.core.protocol import Tile
 
@@ -14,6 +16,13 @@ CELL = 4
 # A token has changed if, in any colour, a cell differs by this many levels of 255, which finds a thing of a few
 # pixels, or a whole patch by this many, which finds a faint one.
 CELL_LEVELS, PATCH_LEVELS = 24, 8
+# A change of up to this many times those, in under half of a token and beside a stronger one, is that one's fringe.
+FRINGE = 3
+# A thing has appeared where a patch's contrast rises by this many levels, and nothing had moved within this share of
+# the picture's longer side.
+CONTRAST_LEVELS, REACH = 48, 0.1
+# It is small if it covers at most this many tokens' area. A larger one has enough tokens of its own to be seen.
+SMALL_TOKENS = 1.25
 
 
 def thumbnail(tiles: Sequence[Tile]) -> np.ndarray:
@@ -32,9 +41,9 @@ def thumbnail(tiles: Sequence[Tile]) -> np.ndarray:
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """How much each token of two thumbnails differs. Above 1, it has changed."""
+    """How much each patch of two thumbnails differs. Above 1, it has changed."""
     delta = first - second
-    cells, patches = (np.abs(x).reshape(len(x), -1).max(1) for x in (delta, delta.mean(-1)))
+    cells, patches = (np.abs(x).reshape(*x.shape[:2], -1).max(2) for x in (delta, delta.mean(-1)))
     scores: np.ndarray = np.maximum(cells / CELL_LEVELS, patches / PATCH_LEVELS)
     return scores
 
@@ -44,9 +53,52 @@ def drift(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.abs(np.median((first - second).mean((1, 3)), 0)).max())
 
 
-def with_neighbours(tile: Tile, scores: np.ndarray, count: int) -> np.ndarray:
-    """This many of a tile's tokens, in order: those that changed, then those that most of them touch."""
-    changed = np.pad(scores.reshape(tile.rows, tile.columns) > 1, 1)
-    touching = np.lib.stride_tricks.sliding_window_view(changed, (3, 3)).sum((2, 3)).ravel()
-    rank = np.where(scores > 1, np.inf, touching + scores)
-    return np.sort(np.argsort(-rank, kind="stable")[:count])
+def contrast_gain(now: np.ndarray, before: np.ndarray, where: np.ndarray) -> np.ndarray:
+    """How much these patches' contrast has risen, and 0 for the rest. Above 1, a thing stands out that did not."""
+    gain = np.zeros(where.shape, np.float32)
+    gain[where] = (np.ptp(now[where], axis=-1) - np.ptp(before[where], axis=-1)).max(-1, initial=0)
+    return gain / CONTRAST_LEVELS
+
+
+def small_and_sudden(tile: Tile, moved: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """A tile's moved patches that have few others around, and are out of reach of what moved a frame earlier."""
+    reach = round(REACH * max(tile.rows, tile.columns) * math.isqrt(moved.shape[1]))
+    small = _around(tile, moved.mean(1)) <= SMALL_TOKENS
+    found: np.ndarray = moved & small[:, None] & ~_spread(tile, earlier, reach)
+    return found
+
+
+def changed_tokens(tile: Tile, scores: np.ndarray) -> np.ndarray:
+    """bool [tokens], from the `difference` of a tile's patches."""
+    most, throughout = scores.max(1), (scores > 1).mean(1) >= 0.5
+    changed: np.ndarray = (most > FRINGE) | throughout | (most > 1) & (_around(tile, most > FRINGE) == 0)
+    return changed
+
+
+def priorities(tile: Tile, scores: np.ndarray, changed: np.ndarray, things: np.ndarray) -> np.ndarray:
+    """How much answers may depend on each token: infinite for a changed one, and above 1 for others worth room.
+
+    Those are the key frame's `things`, which are likely to be asked about, and the neighbours of a lone change or of a
+    thing that has gone. A model keeps part of what it sees in the nearest tokens, and in the next one in its sequence.
+    """
+    lone = 1.5 / np.maximum(_around(tile, changed), 1)[:, None]
+    weights = ((scores > 1) & changed[:, None]) * np.maximum(lone, things / 2)
+    nearby = [_spread(tile, weights, reach).max(1) / reach for reach in (1, 2, 4)]
+    most = np.max([things.max(1) / 2, np.pad(weights.max(1)[:-1], (1, 0)), scores.max(1) / FRINGE, *nearby], 0)
+    return np.where(changed, np.inf, most)
+
+
+def _around(tile: Tile, values: np.ndarray) -> np.ndarray:
+    """The sum over the 3×3 tokens around each."""
+    total: np.ndarray = sliding_window_view(np.pad(values.reshape(tile.rows, tile.columns), 1), (3, 3)).sum((2, 3))
+    return total.ravel()
+
+
+def _spread(tile: Tile, values: np.ndarray, reach: int) -> np.ndarray:
+    """For each patch, the largest value within this many patches."""
+    merge = math.isqrt(values.shape[1])
+    grid = values.reshape(tile.rows, tile.columns, merge, merge).swapaxes(1, 2).reshape(tile.rows * merge, -1)
+    grid = np.pad(grid, reach)
+    for _ in range(2):  # Down, and then across.
+        grid = sliding_window_view(grid, len(grid) - 2 * reach, 0).max(0)
+    return grid.reshape(tile.rows, merge, tile.columns, merge).swapaxes(1, 2).reshape(values.shape)

@@ -11,7 +11,7 @@ from time import monotonic
 import numpy as np
 
 from runtime.core import changes
-from runtime.core.protocol import Camera, Job, Query
+from runtime.core.protocol import Camera, Job, Query, Tile
 from runtime.device.executor import Executor, Launch
 from runtime.package.manifest import KEY_FRAMES
 
@@ -19,6 +19,14 @@ _log = logging.getLogger(__name__)
 
 # A frame becomes the key if this share of it has changed, the light has drifted this much, or the key is this old.
 MAX_CHANGED, MAX_DRIFT, MAX_AGE_SECONDS = 0.7, 4.0, 60.0
+# So does one in which a small thing appears. Each frame earns this share of such a key, and this many can be saved up,
+# so that a blinking light cannot make every other frame one.
+CREDIT_PER_FRAME, MAX_CREDIT = 1 / 4, 3
+# And one by which things at rest have cost this many times what a key adds. A new key saves less than they seem to
+# cost, as whatever moves in it differs from every later frame.
+PATIENCE = 3
+# Up to this many unchanged tokens of a tile may take it to a larger bucket.
+MAX_EXTRA = 3
 # A camera keeps its slot until it has been silent this long. Evicting sooner would defeat cameras that take turns.
 IDLE_SECONDS = 60.0
 _MAX_ANSWERS = 4096
@@ -28,14 +36,44 @@ Result = tuple[Launch, slice | None]
 
 
 @dataclass
+class Scene:
+    """What is known of a camera's view, which outlasts its keys."""
+
+    latest: np.ndarray
+    """The thumbnail of its last frame."""
+    moved: np.ndarray
+    """Which patches of that differ from the frame before."""
+    things: np.ndarray
+    """The contrast that each patch of the key gained when it last changed from one key to the next."""
+    credit: float = 0
+    """How many keys the things that appear may now take."""
+
+    @classmethod
+    def first(cls, thumbnail: np.ndarray) -> "Scene":
+        return cls(thumbnail, np.ones(thumbnail.shape[:2], bool), np.zeros(thumbnail.shape[:2], np.float32))
+
+    def advance(self, thumbnail: np.ndarray, changed: np.ndarray, last: Tile) -> bool:
+        """Whether this frame takes a key for a small thing that has appeared among the `changed` patches.
+
+        It looks in the last tile alone, which holds the whole picture.
+        """
+        moved, own = changes.difference(thumbnail, self.latest) > 1, slice(-len(last), None)
+        sudden = changed[own] & changes.small_and_sudden(last, moved[own], self.moved[own])
+        appeared = (changes.contrast_gain(thumbnail[own], self.latest[own], sudden) > 1).any()
+        self.latest, self.moved, self.credit = thumbnail, moved, min(self.credit + CREDIT_PER_FRAME, MAX_CREDIT)
+        if taken := bool(appeared) and self.credit >= 1:
+            self.credit -= 1
+        return taken
+
+
+@dataclass
 class Key:
     camera: Camera
     slot: int
     layout: tuple[object, ...]
     """The tiles' shapes, and the prompt up to its last image token."""
     thumbnail: np.ndarray
-    latest: np.ndarray
-    """The thumbnail of the camera's last frame."""
+    scene: Scene
     used: float = field(default_factory=monotonic)
     wasted: int = 0
     """The tokens computed so far that a newer key would have saved."""
@@ -104,15 +142,20 @@ class KeyFrames:
         visual = np.flatnonzero(prompt.features >= 0)
         head = prompt[: visual[-1] + 1]
         layout = (*((tile.rows, tile.columns) for tile in job.tiles), head.ids.tobytes())
-        key, computed = self._keys.get(camera.name), np.ones(len(visual), bool)
+        key, computed, scene = self._keys.get(camera.name), np.ones(len(visual), bool), Scene.first(thumbnail)
         if key and key.layout == layout:
+            scene, scores = key.scene, changes.difference(thumbnail, key.thumbnail)
             if camera.recompute is not None:
                 computed = np.isin(np.arange(len(visual)), camera.recompute)
-            elif abs(camera.time - key.camera.time) < MAX_AGE_SECONDS:
-                computed = self._choose(job, key, thumbnail)
+            else:
+                expired = abs(camera.time - key.camera.time) >= MAX_AGE_SECONDS
+                computed = self._choose(job, key, thumbnail, scores) | expired
+            if computed.all():
+                gain = changes.contrast_gain(thumbnail, key.thumbnail, scores > 1)
+                scene.things = np.where(scores > 1, gain, scene.things)
         if (new := bool(computed.all())) or not key:
-            key = self._keys[camera.name] = Key(camera, slot, layout, thumbnail, thumbnail)
-        key.latest, key.used = thumbnail, monotonic()
+            key = self._keys[camera.name] = Key(camera, slot, layout, thumbnail, scene)
+        key.used = monotonic()
 
         # The text ahead of the picture follows it in the slot, as far as there is room. Text between tiles is computed.
         stored = np.concatenate([visual, np.arange(visual[0])])[: self._text_rows]
@@ -125,23 +168,29 @@ class KeyFrames:
         """Forgets a key frame that may be incomplete, or hold an overflow."""
         self._keys.pop(name, None)
 
-    def _choose(self, job: Job, key: Key, thumbnail: np.ndarray) -> np.ndarray:
+    def _choose(self, job: Job, key: Key, thumbnail: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """Which image tokens to compute. All of them, where it is time for a new key."""
-        scores = changes.difference(thumbnail, key.thumbnail)
-        computed, start = np.zeros(len(scores), bool), 0
+        scene, computed, start = key.scene, np.zeros(len(scores), bool), 0
+        if scene.latest is key.thumbnail:  # What has moved on by the next frame was only passing.
+            scene.things[scores > 1] = 0
         for tile in job.tiles:
-            own = scores[start : start + len(tile)]
-            if changed := int((own > 1).sum()):
-                room = self._vision.fitting("keyed_vision", changed).size
-                computed[start + changes.with_neighbours(tile, own, room)] = True
-            start += len(tile)
-        # Ski rental: a new key is bought once doing without it has cost as much as it would. Against the last frame,
-        # only what moves would have been computed. The same frame again, with another question, shows nothing at rest.
-        if (motion := changes.difference(thumbnail, key.latest)).any():
-            key.wasted = max(0, key.wasted + int((scores > 1).sum() - (motion > 1).sum()))
+            own = slice(start, start + len(tile))
+            if (changed := changes.changed_tokens(tile, scores[own])).any():
+                priorities = changes.priorities(tile, scores[own], changed, scene.things[own])
+                wanted = min((priorities > 1).sum(), changed.sum() + MAX_EXTRA)
+                room = self._vision.fitting("keyed_vision", int(wanted)).size
+                computed[own][np.argsort(-priorities, kind="stable")[:room]] = True
+            start = own.stop
+        appeared = False
+        if not np.array_equal(thumbnail, scene.latest):  # The same frame, with another question, shows nothing new.
+            appeared = scene.advance(thumbnail, scores > 1, job.tiles[-1])
+            # Ski rental: a new key is bought once doing without it has cost more than it would. Against the last frame,
+            # only what moves would have been computed.
+            key.wasted = max(0, key.wasted + int((scores > 1).any(1).sum() - scene.moved.any(1).sum()))
         renew = (
-            computed.mean() > MAX_CHANGED
-            or key.wasted >= (~computed).sum()
+            appeared
+            or computed.mean() > MAX_CHANGED
+            or key.wasted >= PATIENCE * (~computed).sum()
             or changes.drift(thumbnail[~computed], key.thumbnail[~computed]) > MAX_DRIFT
         )
         return computed | renew

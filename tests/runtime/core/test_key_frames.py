@@ -173,8 +173,45 @@ def test_a_thing_that_stays_earns_a_new_key_and_one_that_moves_does_not(engine):
     assert moving == [share] * 8
     last = with_thing(still(), 384, 0, 128, 320)
     assert [ask(engine, last, question=f"Are there {n}?").reused for n in range(4)] == [share] * 4
-    parked = [ask(engine, last ^ np.uint8(n % 2 == 0)).reused for n in range(4)]  # A sensor never repeats itself.
-    assert parked == [share, share, 0, 1]
+    parked = [ask(engine, last ^ np.uint8(n % 2 == 0)).reused for n in range(10)]  # A sensor never repeats itself.
+    # Its 40 tokens must first cost three times the 116 that a key adds.
+    assert parked == [share] * 8 + [0, 1]
+
+
+def filmed(engine, frames):
+    """Each frame's `reused`, from a sensor that never repeats itself."""
+    return [ask(engine, frame ^ np.uint8(n % 2)).reused for n, frame in enumerate(frames)]
+
+
+def test_a_small_thing_that_appears_takes_a_key_and_none_when_it_leaves(engine):
+    *_, arrives, stays, leaves = filmed(engine, [*[still()] * 5, *[with_thing(still(), 200, 100, 20, 20)] * 2, still()])
+    assert (arrives, stays, leaves) == (0, 1, 1 - 8 / TOKENS)  # The smallest bucket.
+
+
+@pytest.mark.parametrize(
+    "things",
+    [[(200, 100, 100, 100)], [(200, 100, 100, 100), (310, 100, 20, 20), (350, 100, 20, 20)]],
+    ids=["large", "from nearby"],
+)
+def test_other_things_take_no_key(engine, things):
+    assert all(filmed(engine, [*[still()] * 5, *(with_thing(still(), *thing) for thing in things)])[1:])
+
+
+def test_things_that_keep_appearing_take_a_key_in_four_frames_at_most(engine):
+    frames = [with_thing(still(), 6 + 128 * (n % 4), 6 + 96 * (n % 3), 20, 20) for n in range(13)]
+    assert [n for n, reused in enumerate(filmed(engine, frames)) if not reused] == [0, 4, 8, 12]
+
+
+def test_a_thing_in_the_key_is_computed_beside_other_changes_and_its_neighbours_once_it_has_gone(engine, monkeypatch):
+    plans, plan = [], key_frames.KeyFrames.plan
+    monkeypatch.setattr(key_frames.KeyFrames, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    grey = np.full_like(still(), 64)
+    ball = with_thing(grey, 326, 230, 6, 6)  # In the top left patch of the token in row 7 and column 10.
+    # Elsewhere, 22 tokens change, which is a whole bucket.
+    filmed(engine, [*[grey] * 5, ball, ball, *(with_thing(frame, 0, 0, 352, 64) for frame in (ball, grey))])
+    beside, gone = (each.computed.reshape(10, 16) for each in plans[-2:])
+    assert beside[:2, :11].all() and beside[7, 10]
+    assert gone[:2, :11].all() and gone[6:8, 9:11].all() and gone[7, 11]
 
 
 def test_cameras_and_regions_keep_their_slots_until_idle(engine, qwen_engine, monkeypatch):
