@@ -30,7 +30,7 @@ EVERY, RATE, FRAMES = 5, 2, 159  # The clip has 10 frames a second.
 FADE, NOISE = 0.0015, 3
 # SmolVLM reads nothing smaller than a tile, and enlarges a smaller picture. So that one has its own detail, and is
 # credited with the cost that its area would have in a model that could read it as it is.
-TILE, SMALL = 512, 336
+TILE, SMALL = 512, 346
 THINGS = ("red ball", "horse", "cat")
 QUESTIONS = [
     *(f"Is there a {thing} in the picture?" for thing in THINGS),
@@ -49,7 +49,7 @@ class Part(NamedTuple):
     @property
     def present(self) -> np.ndarray:
         """bool [frames, things]"""
-        return np.arange(FRAMES)[:, None] // self.stays % 2 == 1
+        return (np.arange(FRAMES)[:, None] // self.stays % 2).astype(bool)
 
 
 # The policy in runtime/core was chosen on the first alone.
