@@ -137,9 +137,9 @@ def test_ranks_on_a_cpu_must_all_fit_its_memory(wide, plan, monkeypatch):
         plan(wide, "tensor_parallel=4")
 
 
-def test_the_key_takes_a_count_names_the_output_and_is_refused_by_fit():
+def test_the_key_takes_a_count_names_the_output_and_is_refused_by_fit(tmp_path):
     assert read_settings(["tensor_parallel=2"]).output == "artifacts/qwen3-vl-2b-tp2"
     with pytest.raises(StillframeError, match="tensor_parallel has a wrong value"):
         read_settings(["tensor_parallel=0"])
     with pytest.raises(StillframeError, match="Leave tensor_parallel out"):
-        read_options(["qps=2", "tensor_parallel=2"])
+        read_options(["qps=2", "tensor_parallel=2"], tmp_path)
