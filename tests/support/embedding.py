@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoModel, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from runtime import Engine
 from runtime.frontend.embeddings import Input, embed
@@ -53,8 +53,11 @@ def write_checkpoint(geometry, folder):
 
 class Embedder:
     def __init__(self, checkpoint):
-        self.model = AutoModel.from_pretrained(checkpoint, dtype=torch.float32).eval()
-        self.vision = hasattr(self.model, "visual")
+        self.vision = hasattr(AutoConfig.from_pretrained(checkpoint), "vision_config")
+        # Version 4.57's AutoModel would not find Qwen3-VL's weights under their prefix.
+        loader = AutoModelForImageTextToText if self.vision else AutoModel
+        model = loader.from_pretrained(checkpoint, dtype=torch.float32).eval()
+        self.model = model.model if self.vision else model
         self.processor = (AutoProcessor if self.vision else AutoTokenizer).from_pretrained(checkpoint)
 
     def inputs(self, text="", images=(), instruction=None):

@@ -37,6 +37,8 @@ class Transformers:
         if pillow:
             has_backends = importlib.util.find_spec("transformers.image_processing_backends")  # Version 4.57 has none.
             choice = {"backend": "pil"} if has_backends else {"use_fast": False}
+            if not has_backends:  # Its Pillow form for Qwen ignores the checkpoint's size.
+                image_options = {"size": self.processor.image_processor.size} | image_options
             self.processor.image_processor = AutoImageProcessor.from_pretrained(checkpoint, **choice)
         self.tokenizer = self.processor.tokenizer
         self.image_options = image_options
