@@ -10,14 +10,13 @@ import numpy as np
 
 from runtime.device import backends
 from runtime.device.arena import cache_remedy, working_bytes
-from runtime.device.interface import Device, Event, Pointer, Storage, aligned
-from runtime.device.loading import default_device, list_weights, load_weights, open_device, split_stages
+from runtime.device.interface import Device, Event, Pointer, Storage
+from runtime.device.loading import allocate, default_device, list_weights, load_weights, open_device, split_stages
 from runtime.errors import FREE_MEMORY, OutOfMemoryError, StillframeError, is_out_of_memory
 from runtime.package.folder import Package
 from runtime.package.manifest import Program, is_temporary
 from runtime.platform import memory
 
-_ALLOCATION_BYTES = 512 << 20
 # Opening or closing a device waits for the whole GPU, which would break another engine's capture.
 _LOADING = threading.RLock()
 
@@ -223,19 +222,4 @@ class Executor:
         }
         kernels = {name: loaded[kernel] for name, kernel in manifest.kernels.items()}
         pointers: dict[str, Pointer] = load_weights(package, shards, weights, device)
-        return Storage({**kernels, **collectives}, weights, pointers | _allocate(device, self._sizes))
-
-
-def _allocate(device: Device, sizes: Mapping[str, int]) -> dict[str, Pointer]:
-    """Several buffers to an allocation, as each is rounded up by megabytes. On a Jetson a huge one can fail."""
-    groups: list[dict[str, int]] = [{}]
-    for name, size in sizes.items():
-        if sum(groups[-1].values()) > _ALLOCATION_BYTES:
-            groups.append({})
-        groups[-1][name] = aligned(size)
-    pointers = {}
-    for group in groups:
-        pointer = device.allocate(sum(group.values()))
-        for name, size in group.items():
-            pointers[name], pointer = pointer, pointer.at(size)
-    return pointers
+        return Storage({**kernels, **collectives}, weights, pointers | allocate(device, self._sizes))

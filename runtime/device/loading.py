@@ -15,7 +15,7 @@ from runtime.package.manifest import VISION_PROGRAMS
 from runtime.package.safetensors import TensorEntry, read_header
 from runtime.platform.system import is_jetson
 
-_CHUNK_BYTES, _SMALL_BYTES = 4 << 20, 1 << 20
+_CHUNK_BYTES, _SMALL_BYTES, _ALLOCATION_BYTES = 4 << 20, 1 << 20, 512 << 20
 
 
 def split_stages(package: Package) -> tuple[Package, Package | None]:
@@ -82,18 +82,18 @@ def load_weights(
 ) -> dict[str, Pointer]:
     """Uploads the wanted tensors through two alternating pinned buffers, and checks each file's checksum.
 
-    Each file gets its own allocation: on a Jetson, one large allocation can fail where several smaller ones succeed.
-    Small tensors share one, or they would take each of the others just past a multiple of the GPU's 2 MiB pages.
+    Each file gets its own allocation. Small tensors share one, or they would take each of the others just past a
+    multiple of the GPU's 2 MiB pages.
     """
-    read = [[tensor for tensor in tensors if tensor.name in wanted] for tensors in shards.values()]
-    pointers = _place([t for tensors in read for t in tensors if t.spec.nbytes < _SMALL_BYTES], device)
+    read = [{t.name: t.spec.nbytes for t in tensors if t.name in wanted} for tensors in shards.values()]
+    pointers = allocate(device, {key: size for own in read for key, size in own.items() if size < _SMALL_BYTES})
     buffers = [device.staging(_CHUNK_BYTES), device.staging(_CHUNK_BYTES)]
     events = [device.record_event(), device.record_event()]
     slots = itertools.cycle((0, 1))
     for (name, tensors), own in zip(shards.items(), read, strict=True):
         if not own:
             continue
-        pointers |= _place([tensor for tensor in own if tensor.name not in pointers], device)
+        pointers |= allocate(device, {key: size for key, size in own.items() if key not in pointers})
         with (package.folder / name).open("rb") as file:
             digest = xxhash.xxh3_64(file.read(tensors[0].start))
             for tensor in tensors:
@@ -113,10 +113,16 @@ def load_weights(
     return pointers
 
 
-def _place(tensors: Sequence[TensorEntry], device: Device) -> dict[str, Pointer]:
-    """In one allocation."""
-    if not tensors:
-        return {}
-    *offsets, total = itertools.accumulate((aligned(tensor.spec.nbytes) for tensor in tensors), initial=0)
-    start = device.allocate(total)
-    return {tensor.name: start.at(offset) for tensor, offset in zip(tensors, offsets, strict=True)}
+def allocate(device: Device, sizes: Mapping[str, int]) -> dict[str, Pointer]:
+    """Several buffers to an allocation, as each is rounded up by megabytes. On a Jetson a huge one can fail."""
+    groups: list[dict[str, int]] = []
+    for name, size in sizes.items():
+        if not groups or sum(groups[-1].values()) > _ALLOCATION_BYTES:
+            groups.append({})
+        groups[-1][name] = aligned(size)
+    pointers = {}
+    for group in groups:
+        pointer = device.allocate(sum(group.values()))
+        for name, size in group.items():
+            pointers[name], pointer = pointer, pointer.at(size)
+    return pointers
