@@ -23,17 +23,11 @@ def split_stages(package: Package) -> tuple[Package, Package | None]:
     manifest = package.manifest
     if not manifest.vision:
         return package, None
-
-    def stage(is_vision: bool, **changes: object) -> Package:
-        programs = tuple(program for program in manifest.programs if (program.kind in VISION_PROGRAMS) == is_vision)
-        called = {call.kernel for program in programs for call in program.calls}
-        kernels = {name: kernel for name, kernel in manifest.kernels.items() if name in called}
-        return Package(package.folder, replace(manifest, programs=programs, kernels=kernels, vision=None, **changes))
-
-    placement, bindings = manifest.vision.placement, manifest.vision.bindings
-    return stage(False), stage(
-        True, device=placement.device, ordinal=placement.ordinal, dtype=placement.dtype, bindings=bindings
-    )
+    language = manifest.part(program for program in manifest.programs if program.kind not in VISION_PROGRAMS)
+    vision = manifest.part(program for program in manifest.programs if program.kind in VISION_PROGRAMS)
+    at = manifest.vision.placement
+    vision = replace(vision, device=at.device, ordinal=at.ordinal, dtype=at.dtype, bindings=manifest.vision.bindings)
+    return Package(package.folder, language), Package(package.folder, vision)
 
 
 def needs_torch(package: Package) -> bool:

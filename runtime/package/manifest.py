@@ -1,9 +1,11 @@
 """The schema of `manifest.json`. docs/package.md describes it."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 FORMAT = 2
 ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
@@ -180,3 +182,10 @@ class Manifest(Struct, frozen=True):
     @property
     def devices(self) -> set[str]:
         return {self.device, self.vision.placement.device} if self.vision else {self.device}
+
+    def part(self, programs: Iterable[Program]) -> "Manifest":
+        """For one device, which runs these programs: only the kernels that they call, and no vision stage apart."""
+        programs = tuple(programs)
+        called = {call.kernel for program in programs for call in program.calls}
+        kernels = {name: kernel for name, kernel in self.kernels.items() if name in called}
+        return replace(self, programs=programs, kernels=kernels, vision=None)

@@ -32,17 +32,12 @@ def rank_programs(programs: tuple[Program, ...], rank: int) -> tuple[Program, ..
 def rank_manifest(manifest: Manifest, rank: int) -> Manifest:
     if not rank:
         return manifest
-    programs = rank_programs(manifest.programs, rank)
-    called = {call.kernel for program in programs for call in program.calls}
-    kernels = {name: kernel for name, kernel in manifest.kernels.items() if name in called}
+    own = manifest.part(rank_programs(manifest.programs, rank))
     return replace(
-        manifest,
-        programs=programs,
-        kernels=kernels,
-        bindings={kernel.backend: manifest.bindings[kernel.backend] for kernel in kernels.values()},
+        own,
+        bindings={kernel.backend: manifest.bindings[kernel.backend] for kernel in own.kernels.values()},
         weights=manifest.rank_weights[rank - 1],
         ordinal=rank_ordinal(manifest.ordinal, rank) if manifest.device == "cuda" else 0,
-        vision=None,
     )
 
 
