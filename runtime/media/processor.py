@@ -182,11 +182,16 @@ class TextProcessor(Processor, frozen=True, tag="text"):
     """Qwen3 and Llama."""
 
 
-def to_tile(image: Image.Image, patch: int, merge: int) -> Tile:
-    """Patchifies a picture whose sides are multiples of `patch * merge`."""
+def patchify(image: Image.Image, patch: int, merge: int) -> np.ndarray:
+    """A view [rows, columns, merge, merge, patch, patch * 3] of a picture, whose sides are whole tokens."""
     rows, columns = image.height // (patch * merge), image.width // (patch * merge)
-    grid = np.asarray(image).reshape(rows, merge, patch, columns, merge, patch * 3)
-    return Tile(grid.transpose(0, 3, 1, 4, 2, 5).reshape(rows * columns, merge * merge, -1), rows, columns)
+    return np.asarray(image).reshape(rows, merge, patch, columns, merge, patch * 3).transpose(0, 3, 1, 4, 2, 5)
+
+
+def to_tile(image: Image.Image, patch: int, merge: int) -> Tile:
+    """Of a picture whose sides are multiples of `patch * merge`."""
+    rows, columns = (patches := patchify(image, patch, merge)).shape[:2]
+    return Tile(patches.reshape(rows * columns, merge * merge, -1), rows, columns)
 
 
 def number_fault(name: str, value: Any) -> str | None:

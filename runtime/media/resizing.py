@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from runtime.core.protocol import Tile
-from runtime.media.processor import to_tile
+from runtime.media.processor import patchify, to_tile
 
 STRIPS = 10
 # Strips on threads take a little more work in all, which a server that prepares several pictures has no cores for.
@@ -30,7 +30,7 @@ def _threads(pid: int) -> ThreadPoolExecutor:
 def resize_to_tile(image: Image.Image, size: tuple[int, int], patch: int, merge: int) -> Tile:
     """An RGB image after a bicubic resize to `size`, whose sides are multiples of `patch * merge`."""
     if (image.width == size[0]) == (image.height == size[1]):
-        return to_tile(image.resize(size, Image.Resampling.BICUBIC), patch, merge)
+        return to_tile(image if image.size == size else image.resize(size, Image.Resampling.BICUBIC), patch, merge)
     side = patch * merge
     columns, rows = size[0] // side, size[1] // side
     pixels = np.empty((rows, columns, merge, merge, patch, patch * 3), np.uint8)
@@ -42,7 +42,7 @@ def resize_to_tile(image: Image.Image, size: tuple[int, int], patch: int, merge:
         box = (start * side, 0, stop * side, image.height) if upright else (0, start * side, image.width, stop * side)
         down, across = target.shape[:2]
         strip = image.crop(box).resize((across * side, down * side), Image.Resampling.BICUBIC)
-        target[:] = np.asarray(strip).reshape(down, merge, patch, across, merge, -1).transpose(0, 3, 1, 4, 2, 5)
+        target[:] = patchify(strip, patch, merge)
 
     count = columns if upright else rows
     strips = np.array_split(np.arange(count), min(STRIPS, count))
