@@ -152,8 +152,7 @@ def main() -> None:
     parser.add_argument("package")
     parser.add_argument("--seconds", type=float, default=20, help="how long to measure for (default: 20)")
     options = parser.parse_args()
-    memory.share_one_heap()  # As `watch` does.
-    memory.share_one_gpu_queue()
+    memory.reduce_overhead()  # As `watch` does.
     with cameras() as file, contextlib.closing(Frontend(options.package)) as frontend:
         measure(frontend, file, options.seconds)
 

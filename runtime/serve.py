@@ -53,8 +53,7 @@ def main(arguments: Sequence[str]) -> None:
     if options.frontends is not None and not 0 <= options.frontends <= MAX_FRONTENDS:
         raise StillframeError(f"--frontends must be from 0 to {MAX_FRONTENDS}, not {options.frontends}.")
 
-    memory.share_one_heap()
-    memory.share_one_gpu_queue()
+    memory.reduce_overhead()
     with contextlib.ExitStack() as stack:
         listener, site = stack.enter_context(take_port(options.host, options.port, settings)), None
         if options.cameras is not None:

@@ -26,7 +26,7 @@ from runtime.frontend.frontend import Frontend
 from runtime.frontend.messages import picture_messages
 from runtime.frontend.results import Answer
 from runtime.package.folder import Package
-from runtime.platform.memory import share_one_gpu_queue, share_one_heap
+from runtime.platform.memory import reduce_overhead
 from runtime.platform.process import command
 
 _YES_OR_NO = ["yes", "no"]
@@ -36,8 +36,7 @@ _YES_OR_NO = ["yes", "no"]
 def main(arguments: Sequence[str]) -> None:
     """Runs until the source ends, or until it is stopped. Only the answers go to standard output."""
     asked = _parse(arguments)
-    share_one_heap()
-    share_one_gpu_queue()
+    reduce_overhead()
     (_watch_source if asked.cameras is None else _watch_site)(asked, Progress())
 
 

@@ -14,7 +14,7 @@ from runtime.device.cuda_device import CudaDevice
 from runtime.device.driver import CudaError, open_driver
 from runtime.device.loading import needs_torch
 from runtime.package.folder import Package
-from runtime.platform.memory import available_bytes, share_one_gpu_queue
+from runtime.platform.memory import available_bytes, reduce_overhead
 from runtime.platform.system import ROOT, is_jetson, read_text
 
 MIB = 1 << 20
@@ -75,7 +75,7 @@ def gpu_gauge(device: str) -> Iterator[FreeBytes]:
 
 def free_beside_context(package: Package) -> int | None:
     """Run in a new process, this gives the baseline for a server that has yet to start: a context like its own."""
-    share_one_gpu_queue()
+    reduce_overhead()
     if not needs_torch(package):
         return CudaDevice().free_bytes()
     with gpu_gauge(package.manifest.device) as free:

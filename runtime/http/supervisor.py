@@ -186,7 +186,7 @@ class _Supervisor:
 def _child_main(run: Callable[..., None], news: Connection, *arguments: Any) -> None:
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to all of us, and the supervisor acts on it.
-    memory.share_one_heap()
+    memory.reduce_overhead()
     status = 1
     with logging_to_stderr():
         try:

@@ -109,15 +109,9 @@ def unmap_idle_code() -> None:
             advise(int(start, 16), size, mmap.MADV_DONTNEED)
 
 
-def share_one_gpu_queue() -> None:
-    """Has CUDA open one hardware queue in place of eight, which saves 47 MiB. An engine uses one stream.
-
-    Call it before CUDA starts, and only in a process that is ours.
-    """
+def reduce_overhead() -> None:
+    """Call it before CUDA or any thread starts, and only in a process that is ours."""
+    # One hardware queue in place of eight saves 47 MiB. An engine uses one stream.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-
-
-def share_one_heap() -> None:
-    """Limits glibc to one malloc arena. Call it before starting threads: each would keep what it freed in its own."""
     if configure := getattr(ctypes.CDLL(None), "mallopt", None):
-        configure(_M_ARENA_MAX, 1)
+        configure(_M_ARENA_MAX, 1)  # Or each thread would keep what it freed in a malloc arena of its own.

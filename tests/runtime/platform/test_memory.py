@@ -13,8 +13,8 @@ from tests.support.boards import DESKTOP, MEMINFO, ORIN_NANO, meminfo, write_fil
 def test_threads_share_one_heap():
     code = """
 import ctypes, threading
-from runtime.platform.memory import share_one_heap
-share_one_heap()
+from runtime.platform.memory import reduce_overhead
+reduce_overhead()
 thread = threading.Thread(target=bytearray, args=(100_000,))
 thread.start()
 thread.join()
