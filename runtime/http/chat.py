@@ -15,6 +15,7 @@ from runtime.http.body import convert, decode_object
 from runtime.http.options import read_options
 from runtime.http.replies import Delivery, Relay, Streaming
 
+# The runtime cannot read the compiler's config, so a test holds these two to it.
 _SCORE_ONLY = re.compile(r"\+*((workload|output|shapes\.text_tokens|shapes\.cameras)=|language\.backend=\W?tensorrt)")
 _DEFAULT_CONTEXT = 4096
 

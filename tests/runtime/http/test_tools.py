@@ -11,7 +11,7 @@ import yaml
 
 from compile.config.overrides import CONF, read_settings
 from compile.planner import make_plan
-from runtime.http.chat import _chat_command
+from runtime.http.chat import _DEFAULT_CONTEXT, _chat_command
 from tests.support import tiny
 from tests.support.tools import TOOLS, calling, checked, choice
 
@@ -128,6 +128,7 @@ def test_that_command_is_planned_whatever_the_score_package_was_given(qwen_check
     keys = [f"model.source={qwen_checkpoint}", *tiny.DEFAULTS, *own, "+language.backend=tensorrt"]
     command = _chat_command(read_settings([*keys, "shapes.images=2560x1600"]).command, picture_tokens=4000)
     assert make_plan(read_settings(shlex.split(command)[3:]), qwen_checkpoint, tmp_path).buckets.context == 5120
+    assert read_settings(["workload=chat"]).shapes.context == _DEFAULT_CONTEXT
 
 
 @pytest.mark.parametrize("server", ["chat_server", "score_server"])
