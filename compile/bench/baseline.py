@@ -1,6 +1,7 @@
 """transformers as its users run it: its own processor and model, one request at a time, or one batch to embed."""
 
 import functools
+import inspect
 import io
 import time
 from collections.abc import Sequence
@@ -76,6 +77,8 @@ class Baseline:
             checkpoint, dtype=self._dtype, device_map=self._device, trust_remote_code=False
         )
         self._static: dict[str, Any] = {}
+        renamed = "cache" in inspect.signature(self._model.forward).parameters  # Within transformers 5.
+        self._cache_key = "cache" if renamed else "past_key_values"
         if manifest.generates:
             self._model.generation_config = _generation_config(manifest.model.sampling)
         elif compiled:
@@ -145,8 +148,8 @@ class Baseline:
             config = library.CompileConfig()
             config._compile_all_devices = True  # It would leave a model on a CPU uncompiled.
             cache = library.StaticCache(config=self._model.config, max_cache_len=length)
-            self._static = {"past_key_values": cache, "compile_config": config}
-        self._static["past_key_values"].reset()
+            self._static = {self._cache_key: cache, "compile_config": config}
+        self._static[self._cache_key].reset()
 
 
 def decode(chat: Chat) -> Image.Image | None:

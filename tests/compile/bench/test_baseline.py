@@ -55,6 +55,7 @@ def test_transformers_samples_as_the_package_does(text_package, text_checkpoint,
     assert used == {f"{name}LogitsWarper" for name in warpers}
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_the_compiled_baseline_compiles_once_and_reuses_its_cache(chat_package, qwen_checkpoint, monkeypatch):
     compiled = []
     monkeypatch.setattr(torch, "compile", lambda call, **_: compiled.append(call) or call)
