@@ -18,6 +18,7 @@ from runtime.frontend.lifecycle import Lifecycle
 from runtime.frontend.messages import Message, Part, check_text
 from runtime.frontend.prompts import Prompter
 from runtime.media.processor import Media
+from runtime.package.manifest import Manifest
 
 DEFAULT_INSTRUCTION = "Represent the user's input."
 # A job holds about a GPU's step of text, or one input with pictures. So many jobs of a call are in the core at a time:
@@ -163,6 +164,19 @@ class Embeddings(NamedTuple):
             part.cancel()
 
 
+def check_dimensions(manifest: Manifest, dimensions: int | None) -> int:
+    """How many each vector will have."""
+    if not manifest.embeds:
+        raise InputError(
+            f"This package gives no embeddings, as it is for {manifest.workload}. Build with workload=embed."
+        )
+    width = next(p.values["embeddings"].shape[1] for p in manifest.programs if p.kind == "causal")
+    dimensions = width if dimensions is None else dimensions
+    if isinstance(dimensions, bool) or not isinstance(dimensions, (int, np.integer)) or not 1 <= dimensions <= width:
+        raise expected("dimensions", f"a whole number from 1 to {width}", dimensions)
+    return dimensions
+
+
 def embed(
     frontend: Frontend,
     inputs: Iterable[Input],
@@ -172,14 +186,7 @@ def embed(
 ) -> Embeddings:
     """Prepares each input while the device works on those before it, and returns once the last is submitted."""
     manifest, lifecycle = frontend.manifest, lifecycle or Lifecycle()
-    if not manifest.embeds:
-        raise InputError(
-            f"This package gives no embeddings, as it is for {manifest.workload}. Build with workload=embed."
-        )
-    width = next(p.values["embeddings"].shape[1] for p in manifest.programs if p.kind == "causal")
-    dimensions = width if dimensions is None else dimensions
-    if isinstance(dimensions, bool) or not isinstance(dimensions, (int, np.integer)) or not 1 <= dimensions <= width:
-        raise expected("dimensions", f"a whole number from 1 to {width}", dimensions)
+    dimensions = check_dimensions(manifest, dimensions)
     frontend.prompter.processor.with_options(media_kwargs, [])  # A wrong option is refused with text alone too.
 
     read, parts, tokens = functools.partial(_unit_vectors, dimensions, manifest.dtype), list[Future[np.ndarray]](), 0

@@ -44,7 +44,7 @@ class Capacity:
 
     @property
     def tokens(self) -> int:
-        """For what a small body can multiply: many questions' prompts and queries, and many or detailed replies."""
+        """For what a small body can multiply: many questions' prompts and queries, replies, and embeddings."""
         return self.spare // 16
 
 
@@ -76,7 +76,7 @@ class TokenBudget:
             if held > self._room:
                 raise InputError(
                     f"The request's prompts and replies take more than the {memory.gigabytes(self._room)} that this "
-                    "server can spare for them. Send fewer questions, choices, documents or prompts at a time, or "
-                    "lower n, max_tokens or top_logprobs."
+                    "server can spare for them. Send fewer questions, choices, documents, inputs or prompts at a time, "
+                    "or lower n, max_tokens or top_logprobs."
                 )
             return held <= 0 or self._total <= self._room

@@ -13,7 +13,7 @@ import numpy as np
 from starlette.responses import Response
 
 from runtime.errors import InputError
-from runtime.frontend.embeddings import Embeddings, Input, embed
+from runtime.frontend.embeddings import Embeddings, Input, check_dimensions, embed
 from runtime.frontend.frontend import Frontend
 from runtime.frontend.messages import Fetch, Part, check_counts, parse_messages
 from runtime.frontend.results import Usage
@@ -40,6 +40,8 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "media_io_kwargs": ({},),
 }
 _LARGE_REPLY = 2**16  # Numbers. More are written on another thread, which keeps the event loop free.
+# What a request holds for each number: in FP32 in its job's part and in the whole, and encoded in its row and the body.
+_NUMBER_BYTES = {"float": 2 * 4 + 2 * 22, "base64": 2 * 4 + 2 * 6}
 
 
 class _Options(msgspec.Struct, kw_only=True):
@@ -143,9 +145,11 @@ def _start(
     frontend: Frontend, inputs: Sequence[Input], options: _Options, keys: Mapping[str, Any], relay: Relay
 ) -> Embeddings:
     refuse_unsupported(keys, _UNSUPPORTED)
+    ticket, dimensions = relay.exchange.ticket, check_dimensions(frontend.manifest, options.dimensions)
     texts = sum(each.is_text for each in inputs)
-    relay.exchange.ticket.expect_list(texts, len(inputs) - texts)
-    return embed(frontend, inputs, options.dimensions, relay.exchange.ticket, options.mm_processor_kwargs)
+    ticket.expect_list(texts, len(inputs) - texts)
+    ticket.hold(len(inputs) * dimensions * _NUMBER_BYTES[options.encoding_format])
+    return embed(frontend, inputs, dimensions, ticket, options.mm_processor_kwargs)
 
 
 def _listed(given: Any, param: str) -> list[tuple[Any, str]]:

@@ -125,3 +125,14 @@ def test_a_list_of_many_texts_is_a_long_request(text, monkeypatch):
         for count, entered in ((2, 0), (3, 1)):
             assert text.raw.post("/v1/embeddings", json={"input": ["a"] * count}).status_code == 200
             assert enter.call_count == entered
+
+
+def test_vectors_that_would_outgrow_the_spare_memory_are_refused_before_any_is_computed(text_embed, monkeypatch):
+    monkeypatch.setattr("runtime.http.workers.REPLY_TOKEN_BYTES", 0)
+    monkeypatch.setattr("runtime.http.capacity.Capacity.tokens", 20_000)
+    with connected(text_embed.frontend) as raw:
+        body, steps = {"input": ["a"] * 8}, figures(raw)["steps_total",]
+        refused = raw.post("/v1/embeddings", json=body)
+        assert refused.status_code == 400 and "can spare" in refused.text and figures(raw)["steps_total",] == steps
+        for smaller in ({"dimensions": 32}, {"encoding_format": "base64"}):
+            assert raw.post("/v1/embeddings", json=body | smaller).status_code == 200
