@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 LAST_WRITES_SECONDS = 5
 _FAILED_SECONDS = 1  # For which /health reports a failed device, before the port closes.
+_FIRST_REQUEST_SECONDS = 1
 MAX_EXIT_SECONDS = 20
 _BACKLOG = 2048
 HURRY = signal.SIGUSR1
@@ -154,4 +155,15 @@ class Server(uvicorn.Server):
         else:
             _log.info("Shutting down. Accepted requests have %g s to finish.", self._max_drain)
         self.drained = await self._drain(lambda: self._hurried or time.monotonic() > deadline or self._failed())
+        await self._stop_accepting()
         await super().shutdown(sockets)
+
+    async def _stop_accepting(self) -> None:
+        """Lets each new connection be answered. uvicorn would close one whose request it has yet to read as idle."""
+        for server in self.servers:
+            server.close()
+        deadline = time.monotonic() + _FIRST_REQUEST_SECONDS
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.01)  # First, as a connection is listed a few turns of the loop after it is accepted.
+            if all(getattr(connection, "cycle", None) for connection in self.server_state.connections):
+                return
