@@ -28,14 +28,16 @@ class ParallelExecutor(Executor):
     def __init__(self, package: Package, opener: Callable[[Package], Device] = default_device) -> None:
         _check_machine(package)
         manifest = package.manifest
-        with contextlib.ExitStack() as undo, tempfile.TemporaryDirectory(prefix="stillframe-") as folder:
+        with contextlib.ExitStack() as undo:
             if manifest.device == "cpu":  # The ranks share the cores.
                 undo.callback(torch.set_num_threads, threads := torch.get_num_threads())
                 torch.set_num_threads(max(1, threads // manifest.ranks))
             self._workers = workers = undo.enter_context(contextlib.closing(Workers(package)))
-            with (guard := _RanksGuard(workers)):
+            # It goes before the long load, in which a signal would leave it behind.
+            with tempfile.TemporaryDirectory(prefix="stillframe-") as folder, (guard := _RanksGuard(workers)):
                 # Any other opener's device inspects each call, with no graphs and so no collectives to warm them up.
                 collectives = workers.connect(f"{folder}/ranks", graphs=opener is default_device)
+            with guard:
                 super().__init__(package, opener, collectives.kernels(manifest.programs))
                 undo.callback(super().close)
                 self.rank_bytes = (held_bytes(manifest), *workers.wait_until_loaded())

@@ -16,7 +16,7 @@ from compile.pipeline import report
 from runtime import Engine, StillframeError
 from runtime.cluster.placement import replica_device
 from runtime.core.loop import open_executor
-from runtime.device import workers
+from runtime.device import executor, workers
 from runtime.errors import PackageError
 from runtime.package.folder import Package
 from runtime.package.ranks import rank_manifest
@@ -78,8 +78,14 @@ def score_build(qwen_checkpoint, tmp_path_factory):
     return tiny.build_inline(qwen_checkpoint, tmp_path_factory.mktemp("split") / "score", *keys)
 
 
-def test_two_ranks_chat_about_text_pictures_and_video_as_transformers_does_until_one_dies(chat_build, qwen_reference):
+def test_two_ranks_chat_about_text_pictures_and_video_as_transformers_does_until_one_dies(
+    chat_build, qwen_reference, tmp_path, monkeypatch
+):
+    left, list_weights = [], executor.list_weights
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(executor, "list_weights", lambda own: left.append([*tmp_path.iterdir()]) or list_weights(own))
     with Engine.load(chat_build.folder) as engine:
+        assert left == [[]]  # By a signal that came as the weights loaded.
         assert_generates_alike(engine, qwen_reference, conversations())
         (worker,) = ranks_of()
         assert {c.laddr.ip for c in worker.net_connections()} == {"127.0.0.1"}
