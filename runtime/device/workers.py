@@ -113,7 +113,7 @@ class _Worker:
             self.process = subprocess.Popen(
                 [*module_command(__name__), str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
+                stdout=2,  # NCCL logs there, and our own standard output may be JSON.
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for rank 0.
             )

@@ -166,10 +166,11 @@ def test_a_machine_that_cannot_run_the_ranks_is_told_why(chat_build, monkeypatch
         open_executor(Package.open(chat_build.folder))
 
 
-def test_a_rank_that_dies_before_the_rendezvous_fails_the_load(chat_build, monkeypatch):
-    monkeypatch.setattr(workers, "module_command", lambda _: [sys.executable, "-c", "raise SystemExit(3)"])
+def test_a_rank_that_dies_before_the_rendezvous_fails_the_load_and_what_it_printed_is_kept(chat_build, monkeypatch, capfd):
+    monkeypatch.setattr(workers, "module_command", lambda _: [sys.executable, "-c", "print('NCCL WARN'); exit(3)"])
     with pytest.raises(PackageError, match="rank 1 ended with status 3"):
         Engine.load(chat_build.folder)
+    assert "NCCL WARN" in (printed := capfd.readouterr()).err and not printed.out
 
 
 @pytest.mark.slow
