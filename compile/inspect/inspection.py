@@ -61,7 +61,8 @@ class Inspection:
 
     def __str__(self) -> str:
         manifest = self._manifest
-        return f"{manifest.model.title}, for {manifest.workload}, in {manifest.dtype} on {manifest.device}"
+        split = f", rank 0 of {manifest.ranks}" * (manifest.ranks > 1)
+        return f"{manifest.model.title}, for {manifest.workload}, in {manifest.dtype} on {manifest.device}{split}"
 
     def programs(self) -> Table:
         """Each kind, its sizes, and for the largest its calls and the bytes of the values between them."""

@@ -26,8 +26,8 @@ def check_count(replicas: int | None) -> None:
 
 
 def replica_device(manifest: Manifest) -> str:
-    if manifest.device == "cuda" and manifest.ranks > 1:
-        raise StillframeError("Each replica sees one GPU. Rebuild without tensor_parallel, or use runtime.serve.")
+    if manifest.ranks > 1:
+        raise StillframeError("Each replica is one process. Rebuild without tensor_parallel, or use runtime.serve.")
     if manifest.ordinal or (manifest.vision and manifest.vision.placement.ordinal):
         raise StillframeError("Each replica sees one GPU, and this package names another. Rebuild with device=cuda.")
     return "cuda" if "cuda" in manifest.devices else "cpu"

@@ -142,7 +142,8 @@ def test_a_warm_up_keeps_each_shape_that_an_all_reduce_has(score_build):
     assert sum(call.kernel == "all_reduce" for call in program.first_calls().calls) == 2
 
 
-def test_the_summary_gives_each_ranks_memory(chat_build):
+def test_the_summary_gives_each_ranks_memory_and_inspect_says_whose_it_shows(chat_build):
+    assert str(Inspection(chat_build.folder)).endswith("rank 0 of 2")
     first, second = (line for line in report(chat_build).splitlines() if line.startswith("  rank"))
     # 512 tokens, in four layers of one KV head of 32 in FP32. The text model is 0.3 million weights, less its norms.
     assert first.startswith("  rank 0") and "KV cache 0.5 MB" in first and "weights 0.6 MB, KV cache 0.5 MB" in second
@@ -160,7 +161,7 @@ def test_a_machine_that_cannot_run_the_ranks_is_told_why(chat_build, monkeypatch
     with pytest.raises(PackageError, match="split over cuda:62 to cuda:63, and torch sees"):
         open_executor(Package(chat_build.folder, on_gpus))
     with pytest.raises(StillframeError, match="Rebuild without tensor_parallel"):
-        replica_device(on_gpus)
+        replica_device(chat_build.manifest)
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(StillframeError, match="tensor_parallel needs torch"):
         open_executor(Package.open(chat_build.folder))
