@@ -20,11 +20,11 @@ from runtime.device import executor, workers
 from runtime.errors import PackageError
 from runtime.package.folder import Package
 from runtime.package.ranks import rank_manifest
-from tests.support import embedding, tiny
+from tests.support import adapters, embedding, tiny
 from tests.support.clips import clip, moving
 from tests.support.faults import plant
 from tests.support.odd_pictures import scene
-from tests.support.quantized import FP8, GPTQ, WIDTHS, fp8, gptq, write_quantized
+from tests.support.quantized import AWQ, FP8, GPTQ, WIDTHS, awq, fp8, gptq, write_quantized
 from tests.support.reference import TextTransformers, Transformers, frame, reply_error, reply_ids, user
 from tests.support.replies import until
 from tests.support.serving import CHAT, HELLO, connected, figures, started
@@ -167,7 +167,7 @@ def test_a_machine_that_cannot_run_the_ranks_is_told_why(chat_build, monkeypatch
         open_executor(Package.open(chat_build.folder))
 
 
-def test_a_rank_that_dies_before_the_rendezvous_fails_the_load_and_what_it_printed_is_kept(chat_build, monkeypatch, capfd):
+def test_a_rank_that_dies_before_the_rendezvous_fails_the_load_and_is_heard(chat_build, monkeypatch, capfd):
     monkeypatch.setattr(workers, "module_command", lambda _: [sys.executable, "-c", "print('NCCL WARN'); exit(3)"])
     with pytest.raises(PackageError, match="rank 1 ended with status 3"):
         Engine.load(chat_build.folder)
@@ -264,7 +264,7 @@ class TestOtherBuilds:
         with Engine.load(built.folder) as engine:
             assert reference.distance(engine, user("Is it dark?")) < BOUND
 
-    @pytest.mark.parametrize(("declared", "write"), [(GPTQ, gptq), (FP8, fp8)], ids=["gptq", "fp8"])
+    @pytest.mark.parametrize(("declared", "write"), [(GPTQ, gptq), (FP8, fp8), (AWQ, awq)], ids=["gptq", "fp8", "awq"])
     def test_quantized_checkpoints_generate_as_dequantized(self, tmp_path, declared, write):
         widths = WIDTHS | {"head_dim": 128, "intermediate_size": 256}
         original = tiny.write_checkpoint(tiny.TEXT | widths, tmp_path / "original")
@@ -273,16 +273,23 @@ class TestOtherBuilds:
         with Engine.load(built.folder) as engine:
             assert_generates_alike(engine, TextTransformers(dequantized), [user("Is the door open, or is it shut?")])
 
+    def test_an_adapter_is_merged_into_each_ranks_share(self, text_checkpoint, tmp_path):
+        reference = adapters.train(text_checkpoint, tmp_path / "adapter", target_modules="all-linear")
+        built = tiny.build_inline(tmp_path / "adapter", tmp_path / "package", *SMALL_CHAT, "tensor_parallel=2")
+        with Engine.load(built.folder) as engine:
+            assert_generates_alike(engine, reference, [user("Is the door open, or is it shut?")])
+
     @pytest.mark.parametrize(
         "keys",
         [
             ("dtype=bfloat16", "tensor_parallel=4"),
             ("dtype=float16", "cache_dtype=fp8", "tensor_parallel=2"),
             ("dtype=bfloat16", "quantize=int4", "tensor_parallel=2"),
+            ("quantize=int8", "tensor_parallel=2"),
             ("backend=inductor", "shapes.batch=1", "tensor_parallel=2"),
         ],
         ids=" ".join,
     )
     def test_other_types_and_backends_verify(self, tmp_path, keys):
-        checkpoint = tiny.write_checkpoint(tiny.TEXT | WIDTHS, tmp_path / "checkpoint")
+        checkpoint = tiny.write_checkpoint(tiny.TEXT | WIDTHS | {"intermediate_size": 256}, tmp_path / "checkpoint")
         assert tiny.build_inline(checkpoint, tmp_path / "package", *SMALL_CHAT, *keys).verdict.passed
