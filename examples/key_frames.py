@@ -26,8 +26,8 @@ from runtime.frontend.frontend import Frontend
 from runtime.frontend.messages import Message
 
 MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
-EVERY, RATE, FRAMES = 5, 2, 159  # The clip has 10 frames a second.
-FADE, NOISE = 0.0015, 3
+RATE, FADE, NOISE = 2, 0.25, 3
+GROUND = 280  # The things stand below this row of pixels.
 # SmolVLM reads nothing smaller than a tile, and enlarges a smaller picture. So that one has its own detail, and is
 # credited with the cost that its area would have in a model that could read it as it is.
 TILE, SMALL = 512, 346
@@ -40,22 +40,23 @@ QUESTIONS = [
 
 
 class Part(NamedTuple):
-    first: int
-    """Which of every five frames it takes."""
-    corners: list[tuple[int, int]]
+    frames: list[int]
+    """Of the clip, which has 10 a second."""
     stays: list[int]
     """For how many frames each thing stays away, and then stays."""
+    seed: int
+    """Of the things' places, which are new at each arrival."""
 
     @property
-    def present(self) -> np.ndarray:
-        """bool [frames, things]"""
-        return (np.arange(FRAMES)[:, None] // self.stays % 2).astype(bool)
+    def turns(self) -> np.ndarray:
+        """int [frames, things]: how many times each has arrived or left."""
+        return np.arange(len(self.frames))[:, None] // self.stays
 
 
-# The policy in runtime/core was chosen on the first alone.
+# Each plays its part of the clip forwards, and then other frames of it backwards. Choose settings on the first alone.
 PARTS = {
-    "tuning": Part(0, [(150, 450), (640, 300), (330, 440)], [7, 11, 17]),
-    "test": Part(2, [(560, 490), (90, 330), (620, 400)], [8, 13, 11]),
+    "tuning": Part([*range(4, 420, 5), *range(416, 0, -5)], [8, 11, 9], 1),
+    "test": Part([*range(424, 795, 5), *range(791, 420, -5)], [7, 12, 13], 2),
 }
 
 
@@ -69,14 +70,20 @@ def draw_things() -> list[Image.Image]:
 
 def scene(clip: Path, part: Part, noise: float = 0) -> Iterator[Image.Image]:
     things, random = draw_things(), np.random.default_rng(0)
+    places = np.random.default_rng(part.seed).random((len(part.frames), len(things), 2))
     with av.open(str(clip)) as container:
-        frames = itertools.islice(container.decode(video=0), part.first, None, EVERY)
-        for n, (frame, present) in enumerate(zip(frames, part.present, strict=True)):
-            picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
-            for thing, corner in itertools.compress(zip(things, part.corners, strict=True), present):
-                picture.paste(thing, corner, thing)
-            pixels = np.asarray(picture) * (1 - FADE * n)
-            yield Image.fromarray(random.normal(pixels, noise).round().clip(0, 255).astype(np.uint8))
+        video = enumerate(container.decode(video=0))
+        pictures = {n: Image.fromarray(frame.to_ndarray(format="rgb24")) for n, frame in video if n in part.frames}
+    for n, (frame, turns) in enumerate(zip(part.frames, part.turns, strict=True)):
+        picture = pictures.pop(frame)
+        lane = picture.width // len(things)  # Each thing has its own, so that none hides another.
+        for index in np.flatnonzero(turns % 2):
+            thing, (across, down) = things[index], places[turns[index], index]
+            left = index * lane + across * (lane - thing.width)
+            top = GROUND + down * (picture.height - GROUND - thing.height)
+            picture.paste(thing, (int(left), int(top)), thing)
+        pixels = np.asarray(picture) * (1 - FADE * n / len(part.frames))
+        yield Image.fromarray(random.normal(pixels, noise).round().clip(0, 255).astype(np.uint8))
 
 
 def build(package: Path) -> Path:
@@ -101,7 +108,7 @@ def ask(package: Path, frames: Iterable[Image.Image], keyed: bool) -> Iterator[l
 def describe(part: Part, exact: np.ndarray, found: np.ndarray) -> str:
     """An event is a thing's arrival or departure. It is caught if the answer about that very frame is right."""
     same, sure = (exact > 0.5) == (found > 0.5), np.abs(exact - 0.5) >= 0.2
-    truth = part.present
+    truth = part.turns % 2 == 1
     right = (found[:, : len(THINGS)] > 0.5) == truth
     caught = right[1:][truth[1:] != truth[:-1]]
     return " | ".join(f"{kept.sum()} of {kept.size} ({kept.mean():.1%})" for kept in (caught, right, same, same[sure]))
