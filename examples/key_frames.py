@@ -7,7 +7,6 @@ about two frames a second. The package and the answers are kept in --folder, so 
 """
 
 import argparse
-import itertools
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator

@@ -143,7 +143,7 @@ def _earlier(prompt: Prompt, length: int) -> list[int]:
 def _key_frames(plan: Plan, tiles: Sequence[Tile], prompt: Prompt) -> Iterator[Probe]:
     """A key frame, and the same frame again with each bucket's worth of tokens recomputed, which must change nothing.
 
-    Then a frame in which a third of the tokens differ.
+    Then a frame in which a third of the tokens differ, whose last request reads what the others have stored.
     """
     buckets, length, count = plan.buckets, len(prompt), sum(map(len, tiles))
     shuffled = np.random.default_rng(0).permutation(count)
@@ -166,7 +166,7 @@ def _key_frames(plan: Plan, tiles: Sequence[Tile], prompt: Prompt) -> Iterator[P
     pixels[changed] = ~pixels[changed]
     parts = np.split(pixels, np.cumsum([len(tile) for tile in tiles[:-1]], dtype=int))
     later = [Tile(part, tile.rows, tile.columns) for part, tile in zip(parts, tiles, strict=True)]
-    yield Probe(later, prompt, [request(changed), request(changed, 8, back=2)], key=tiles)
+    yield Probe(later, prompt, [request(changed), request(changed, 8, back=2), request(changed[:0], back=3)], tiles)
 
 
 def _sampled(plan: Plan) -> int:

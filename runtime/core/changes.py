@@ -20,9 +20,7 @@ CELL_LEVELS, PATCH_LEVELS = 24, 8
 FRINGE = 3
 # A thing has appeared where a patch's contrast rises by this many levels, and nothing had moved within this share of
 # the picture's longer side.
-CONTRAST_LEVELS, REACH = 48, 0.1
-# It is small if it covers at most this many tokens' area. A larger one has enough tokens of its own to be seen.
-SMALL_TOKENS = 1.25
+CONTRAST_LEVELS, REACH = 24, 0.1
 
 
 def thumbnail(tiles: Sequence[Tile]) -> np.ndarray:
@@ -56,16 +54,22 @@ def drift(first: np.ndarray, second: np.ndarray) -> float:
 def contrast_gain(now: np.ndarray, before: np.ndarray, where: np.ndarray) -> np.ndarray:
     """How much these patches' contrast has risen, and 0 for the rest. Above 1, a thing stands out that did not."""
     gain = np.zeros(where.shape, np.float32)
-    gain[where] = (np.ptp(now[where], axis=-1) - np.ptp(before[where], axis=-1)).max(-1, initial=0)
+    gain[where] = (np.ptp(now[where], axis=-1) - np.ptp(before[where], axis=-1)).mean(-1)
     return gain / CONTRAST_LEVELS
 
 
-def small_and_sudden(tile: Tile, moved: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """A tile's moved patches that have few others around, and are out of reach of what moved a frame earlier."""
+def sudden(tile: Tile, moved: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """A tile's moved patches that are out of reach of what moved a frame earlier."""
     reach = round(REACH * max(tile.rows, tile.columns) * math.isqrt(moved.shape[1]))
-    small = _around(tile, moved.mean(1)) <= SMALL_TOKENS
-    found: np.ndarray = moved & small[:, None] & ~_spread(tile, earlier, reach)
+    found: np.ndarray = moved & ~_spread(tile, earlier, reach)
     return found
+
+
+def beside(tile: Tile, patches: np.ndarray) -> np.ndarray:
+    """bool [tokens]: those within half a token of these patches, and the next in the sequence after each of theirs."""
+    near: np.ndarray = _spread(tile, patches, math.isqrt(patches.shape[1]) // 2).any(1)
+    near[1:] |= patches[:-1].any(1)
+    return near
 
 
 def changed_tokens(tile: Tile, scores: np.ndarray) -> np.ndarray:
@@ -75,17 +79,15 @@ def changed_tokens(tile: Tile, scores: np.ndarray) -> np.ndarray:
     return changed
 
 
-def priorities(tile: Tile, scores: np.ndarray, changed: np.ndarray, things: np.ndarray) -> np.ndarray:
-    """How much answers may depend on each token: infinite for a changed one, and above 1 for others worth room.
+def influence(tile: Tile, changed: np.ndarray) -> np.ndarray:
+    """How far one or more changed tokens put each of a tile's tokens out of date.
 
-    Those are the key frame's `things`, which are likely to be asked about, and the neighbours of a lone change or of a
-    thing that has gone. A model keeps part of what it sees in the nearest tokens, and in the next one in its sequence.
+    A model keeps part of what it sees in the nearest tokens, the more so if the thing has few of its own. And in the
+    text model, a token attends to all the changes ahead of it. The two count equally, over a tile of any size.
     """
-    lone = 1.5 / np.maximum(_around(tile, changed), 1)[:, None]
-    weights = ((scores > 1) & changed[:, None]) * np.maximum(lone, things / 2)
-    nearby = [_spread(tile, weights, reach).max(1) / reach for reach in (1, 2, 4)]
-    most = np.max([things.max(1) / 2, np.pad(weights.max(1)[:-1], (1, 0)), scores.max(1) / FRINGE, *nearby], 0)
-    return np.where(changed, np.inf, most)
+    nearby, ahead = _around(tile, changed / np.maximum(_around(tile, changed), 1)), np.cumsum(changed)
+    total: np.ndarray = nearby + ahead * nearby.sum() / ahead.sum()
+    return total
 
 
 def _around(tile: Tile, values: np.ndarray) -> np.ndarray:
@@ -95,7 +97,7 @@ def _around(tile: Tile, values: np.ndarray) -> np.ndarray:
 
 
 def _spread(tile: Tile, values: np.ndarray, reach: int) -> np.ndarray:
-    """For each patch, the largest value within this many patches."""
+    """For each patch, whether any within this many patches is set."""
     merge = math.isqrt(values.shape[1])
     grid = values.reshape(tile.rows, tile.columns, merge, merge).swapaxes(1, 2).reshape(tile.rows * merge, -1)
     grid = np.pad(grid, reach)

@@ -1,10 +1,11 @@
 """Keeps a key frame for each fixed camera, and decides which of a later frame's tokens to compute.
 
-The device holds a key frame's keys and values, for every layer of both towers. They are written once and then only
-read, so errors cannot add up. docs/key-frames.md describes the method and its cost.
+The device holds a key frame's keys and values, for every layer of both towers. Each token that a later frame
+computes takes its place among them. docs/key-frames.md describes the method and its cost.
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -19,14 +20,16 @@ _log = logging.getLogger(__name__)
 
 # A frame becomes the key if this share of it has changed, the light has drifted this much, or the key is this old.
 MAX_CHANGED, MAX_DRIFT, MAX_AGE_SECONDS = 0.7, 4.0, 60.0
-# So does one in which a small thing appears. Each frame earns this share of such a key, and this many can be saved up,
-# so that a blinking light cannot make every other frame one.
-CREDIT_PER_FRAME, MAX_CREDIT = 1 / 4, 3
-# And one by which things at rest have cost this many times what a key adds. A new key saves less than they seem to
-# cost, as whatever moves in it differs from every later frame.
-PATIENCE = 3
-# Up to this many unchanged tokens of a tile may take it to a larger bucket.
-MAX_EXTRA = 3
+# Frames may compute this share of their tokens on average, which an Orin Nano can about afford twice a second at 720p.
+# What they compute beyond it is a debt, in whole frames. Changed tokens always run. As the debt grows, fewer stale ones
+# are refreshed. From the first limit, things that have arrived take no room, and from the second they take no key.
+BUDGET, MAX_THINGS_DEBT, MAX_DEBT = 0.42, 2, 3
+# So many stale tokens are refreshed for each that starts or stops changing. Change that stays in place brings none.
+REFRESH = 2
+# A patch shows a thing while it has this prominence, of which it loses this share with each frame.
+PROMINENT, FADE = 0.75, 0.01
+# A scene that has been at rest for this long takes a key, so that its answers are exact.
+REST_SECONDS = 2.0
 # A camera keeps its slot until it has been silent this long. Evicting sooner would defeat cameras that take turns.
 IDLE_SECONDS = 60.0
 _MAX_ANSWERS = 4096
@@ -42,28 +45,24 @@ class Scene:
     latest: np.ndarray
     """The thumbnail of its last frame."""
     moved: np.ndarray
-    """Which patches of that differ from the frame before."""
-    things: np.ndarray
-    """The contrast that each patch of the key gained when it last changed from one key to the next."""
-    credit: float = 0
-    """How many keys the things that appear may now take."""
+    """Which patches had changed in that frame."""
+    prominence: np.ndarray
+    """The `changes.contrast_gain` of each patch, added up. What passes through leaves none."""
+    debt: float = 1 - BUDGET
+    """It starts with its first key's."""
 
     @classmethod
     def first(cls, thumbnail: np.ndarray) -> "Scene":
         return cls(thumbnail, np.ones(thumbnail.shape[:2], bool), np.zeros(thumbnail.shape[:2], np.float32))
 
-    def advance(self, thumbnail: np.ndarray, changed: np.ndarray, last: Tile) -> bool:
-        """Whether this frame takes a key for a small thing that has appeared among the `changed` patches.
-
-        It looks in the last tile alone, which holds the whole picture.
-        """
-        moved, own = changes.difference(thumbnail, self.latest) > 1, slice(-len(last), None)
-        sudden = changed[own] & changes.small_and_sudden(last, moved[own], self.moved[own])
-        appeared = (changes.contrast_gain(thumbnail[own], self.latest[own], sudden) > 1).any()
-        self.latest, self.moved, self.credit = thumbnail, moved, min(self.credit + CREDIT_PER_FRAME, MAX_CREDIT)
-        if taken := bool(appeared) and self.credit >= 1:
-            self.credit -= 1
-        return taken
+    def advance(self, thumbnail: np.ndarray, moved: np.ndarray, last: Tile) -> bool:
+        """Takes in a frame. Returns whether a thing has appeared in its last tile, which holds the whole picture."""
+        gain, own = changes.contrast_gain(thumbnail, self.latest, moved | self.moved), slice(-len(last), None)
+        same_view = moved.any(1).mean() <= MAX_CHANGED
+        self.prominence = (self.prominence * (1 - FADE) + gain) * same_view
+        sudden = changes.sudden(last, moved[own], self.moved[own])
+        self.latest, self.moved = thumbnail, moved
+        return bool((np.minimum(gain, self.prominence)[own][sudden] > 1).any())
 
 
 @dataclass
@@ -73,11 +72,18 @@ class Key:
     layout: tuple[object, ...]
     """The tiles' shapes, and the prompt up to its last image token."""
     thumbnail: np.ndarray
+    """Each token as it was when it was last computed."""
+    staleness: np.ndarray
+    """The `changes.influence` on each token since then."""
     scene: Scene
+    updated: float | None = None
+    """The time of the last frame that replaced some of its tokens. Until one does, it is exact."""
     used: float = field(default_factory=monotonic)
-    wasted: int = 0
-    """The tokens computed so far that a newer key would have saved."""
     answers: dict[tuple[object, ...], Result] = field(default_factory=dict)
+
+    def update(self, thumbnail: np.ndarray, computed: np.ndarray, time: float) -> None:
+        self.thumbnail[computed], self.staleness[computed] = thumbnail[computed], 0
+        self.updated, self.answers = time, {}
 
 
 @dataclass(frozen=True)
@@ -96,32 +102,27 @@ class Reuse:
     features: np.ndarray
     """Which image token each of those is, or −1."""
 
-    @property
-    def is_key(self) -> bool:
-        """Whether the job's answers are the key frame's."""
-        return self.new or not self.computed.any()
-
     def reused(self, stored: bool) -> np.ndarray:
-        """Which of `text_rows` a pass reads. A new key frame has been `stored` after its first pass."""
+        """Which of `text_rows` a pass reads. What a frame computes has been `stored` after its first pass."""
         held = self.text_rows > 0
-        return held & stored if self.new else held & ~(self.computed[self.features] & (self.features >= 0))
+        return held if stored else held & ~(self.new | self.computed[self.features] & (self.features >= 0))
 
     def recall(self, query: Query) -> Result | None:
-        return self.key.answers.get(self._wording(query)) if self.is_key else None
+        return self.key.answers.get(self._wording(query))
 
     def remember(self, query: Query, result: Result) -> None:
-        if self.is_key and len(self.key.answers) < _MAX_ANSWERS:
+        if len(self.key.answers) < _MAX_ANSWERS:
             self.key.answers[self._wording(query)] = result
 
     def _wording(self, query: Query) -> tuple[object, ...]:
         return query.prompt.ids[len(self.features) :].tobytes(), *query.extra, None, *(query.wanted or ())
 
 
-def splice(rows: np.ndarray, computed: np.ndarray, store: bool) -> dict[str, np.ndarray]:
+def splice(rows: np.ndarray, computed: np.ndarray) -> dict[str, np.ndarray]:
     """A keyed program's `sources` and `targets`, from each token's stored row and the indices of those to compute."""
     sources = -rows
     sources[computed] = np.arange(len(computed))
-    return {"sources": sources, "targets": rows[computed] * store}
+    return {"sources": sources, "targets": rows[computed]}
 
 
 class KeyFrames:
@@ -144,17 +145,15 @@ class KeyFrames:
         layout = (*((tile.rows, tile.columns) for tile in job.tiles), head.ids.tobytes())
         key, computed, scene = self._keys.get(camera.name), np.ones(len(visual), bool), Scene.first(thumbnail)
         if key and key.layout == layout:
-            scene, scores = key.scene, changes.difference(thumbnail, key.thumbnail)
+            scene = key.scene
             if camera.recompute is not None:
                 computed = np.isin(np.arange(len(visual)), camera.recompute)
             else:
-                expired = abs(camera.time - key.camera.time) >= MAX_AGE_SECONDS
-                computed = self._choose(job, key, thumbnail, scores) | expired
-            if computed.all():
-                gain = changes.contrast_gain(thumbnail, key.thumbnail, scores > 1)
-                scene.things = np.where(scores > 1, gain, scene.things)
+                computed = self._choose(job.tiles, key, thumbnail, camera.time)
         if (new := bool(computed.all())) or not key:
-            key = self._keys[camera.name] = Key(camera, slot, layout, thumbnail, scene)
+            key = self._keys[camera.name] = Key(camera, slot, layout, thumbnail.copy(), np.zeros(len(visual)), scene)
+        elif computed.any():
+            key.update(thumbnail, computed, camera.time)
         key.used = monotonic()
 
         # The text ahead of the picture follows it in the slot, as far as there is room. Text between tiles is computed.
@@ -168,32 +167,40 @@ class KeyFrames:
         """Forgets a key frame that may be incomplete, or hold an overflow."""
         self._keys.pop(name, None)
 
-    def _choose(self, job: Job, key: Key, thumbnail: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    def _choose(self, tiles: Sequence[Tile], key: Key, thumbnail: np.ndarray, time: float) -> np.ndarray:
         """Which image tokens to compute. All of them, where it is time for a new key."""
-        scene, computed, start = key.scene, np.zeros(len(scores), bool), 0
-        if scene.latest is key.thumbnail:  # What has moved on by the next frame was only passing.
-            scene.things[scores > 1] = 0
-        for tile in job.tiles:
-            own = slice(start, start + len(tile))
+        scene, expired = key.scene, abs(time - key.camera.time) >= MAX_AGE_SECONDS
+        rested = key.updated is not None and abs(time - key.updated) >= REST_SECONDS
+        if np.array_equal(thumbnail, scene.latest):  # The same frame, with another question, shows nothing new.
+            return np.full(len(thumbnail), expired or rested)
+        scores = changes.difference(thumbnail, key.thumbnail)
+        moved = scores > 1
+        turned = (moved.any(1) != scene.moved.any(1)) & (key.updated is not None)  # A new key has nothing stale.
+        leaving = moved & ~scene.moved & (scene.prominence > PROMINENT)
+        appeared = scene.advance(thumbnail, moved, tiles[-1])
+        shown = scene.prominence > PROMINENT
+        computed, start = np.zeros(len(scores), bool), 0
+        for tile in tiles:
+            own = slice(start, start := start + len(tile))
             if (changed := changes.changed_tokens(tile, scores[own])).any():
-                priorities = changes.priorities(tile, scores[own], changed, scene.things[own])
-                wanted = min((priorities > 1).sum(), changed.sum() + MAX_EXTRA)
-                room = self._vision.fitting("keyed_vision", int(wanted)).size
-                computed[own][np.argsort(-priorities, kind="stable")[:room]] = True
-            start = own.stop
-        appeared = False
-        if not np.array_equal(thumbnail, scene.latest):  # The same frame, with another question, shows nothing new.
-            appeared = scene.advance(thumbnail, scores > 1, job.tiles[-1])
-            # Ski rental: a new key is bought once doing without it has cost more than it would. Against the last frame,
-            # only what moves would have been computed.
-            key.wasted = max(0, key.wasted + int((scores > 1).any(1).sum() - scene.moved.any(1).sum()))
-        renew = (
-            appeared
+                key.staleness[own] += changes.influence(tile, changed)
+                # The answers about a thing hang on its own tokens, which can swing with any change elsewhere. Once it
+                # has gone, its neighbours would still show it.
+                things, traces = shown[own].any(1), changes.beside(tile, leaving[own] & ~shown[own])
+                needed = (changed | traces | things & (scene.debt < MAX_THINGS_DEBT)).sum()
+                budget = BUDGET * len(tile)
+                refreshed = min(needed + REFRESH * turned[own].sum(), budget * (1 - scene.debt / MAX_DEBT))
+                wanted = int(max(changed.sum(), min(needed, budget), refreshed))
+                order = np.lexsort((key.staleness[own], things, traces, changed))
+                computed[own][order[-self._vision.fitting("keyed_vision", wanted).size :]] = True
+        computed |= (
+            expired
+            or (scene.debt < MAX_DEBT and (appeared or (rested and not computed.any())))
             or computed.mean() > MAX_CHANGED
-            or key.wasted >= PATIENCE * (~computed).sum()
             or changes.drift(thumbnail[~computed], key.thumbnail[~computed]) > MAX_DRIFT
         )
-        return computed | renew
+        scene.debt = float(np.clip(scene.debt + computed.mean() - BUDGET, 0, MAX_DEBT + 1))
+        return computed
 
     def _slot(self, camera: Camera) -> int | None:
         if camera.name in self._keys:

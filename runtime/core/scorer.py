@@ -134,7 +134,7 @@ class Scorer(Workload):
                 whole.ids[computed], np.where(features < 0, -1, feature_rows[features]), whole.positions[computed]
             )
             program = self.executor.fitting("keyed_tree", len(prompt))
-            inputs = splice(np.pad(reuse.text_rows, rest), computed, reuse.new) | {
+            inputs = splice(np.pad(reuse.text_rows, rest), computed) | {
                 "rows": np.searchsorted(computed, tree.rows),
                 "end": np.array(tree.end),
                 "indices": np.pad(computed, (0, program.size - len(computed)), "edge"),
@@ -154,7 +154,7 @@ class Scorer(Workload):
             if reuse is None:
                 step.launches += self._vision.encode(tile, start)
             elif len(tokens := np.flatnonzero(reuse.computed[start:stop])):
-                part = Part(tokens, splice(reuse.vision_rows[start:stop], tokens, reuse.new))
+                part = Part(tokens, splice(reuse.vision_rows[start:stop], tokens))
                 step.launches += self._vision.encode(tile, start, part)
                 rows[start + tokens] = start + np.arange(len(tokens))
             stop = start

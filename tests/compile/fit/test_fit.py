@@ -79,7 +79,7 @@ def test_the_printed_command_builds_what_was_measured(
 
 def test_on_a_clip_key_frames_win_where_they_keep_more_answers(qwen_checkpoint, tmp_path, capsys, monkeypatch):
     frames = [scene(384, 256, 0).astype("uint8") for _ in range(20)]
-    for frame in frames[10:]:
+    for frame in frames[5:]:
         frame[32:48, 32:48] += 128
     (tmp_path / "my porch.mp4").write_bytes(clips.clip(frames, rate=10))
     monkeypatch.setattr(Meter, "rate", lambda _, each, seconds: Rate(200 * (1 + each.keyed), each.tokens))
@@ -90,7 +90,7 @@ def test_on_a_clip_key_frames_win_where_they_keep_more_answers(qwen_checkpoint, 
     full, keyed, smaller = (line.split() for line in lines if "/4 " in line)
     assert (full[0], smaller[0], keyed[:4], keyed[-1]) == ("full", "346x231", ["full", "+", "key", "frames"], "chosen")
     assert float(smaller[2]) > 2 / 0.85 > float(full[2]) and float(keyed[-2]) < float(smaller[-1])
-    assert 25 < int(keyed[-5].rstrip("%")) < 40  # One key frame of four, and a few tokens of two others.
+    assert 25 < int(keyed[-5].rstrip("%")) < 40  # One key frame of four, and a few tokens of the next.
     (command,) = (shlex.split(line) for line in lines if line.startswith("python -m compile "))
     shapes = read_settings(command[3:]).shapes
     assert (shapes.cameras, shapes.images, shapes.max_pixels) == (1, ((384, 256),), None)

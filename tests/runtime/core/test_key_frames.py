@@ -16,11 +16,13 @@ from compile.pipeline import report
 from runtime import Engine, InputError, watch
 from runtime.camera.site import Site
 from runtime.core import key_frames, scorer
-from runtime.core.protocol import Camera
+from runtime.core.key_frames import REST_SECONDS
+from runtime.core.protocol import Camera, Job, Prompt, Query
 from runtime.device.executor import Executor
 from runtime.errors import NumericError
 from runtime.frontend.choices import Question
 from runtime.frontend.messages import Message
+from runtime.media.processor import to_tile
 from runtime.package.folder import Package
 from tests.support import tiny
 from tests.support.odd_pictures import saved, scene
@@ -29,6 +31,7 @@ from tests.support.reference import Transformers, user
 YES_NO = ["yes", "no"]
 # The tokens of a frame, the most that a picture may have, and the step between the vision tower's buckets.
 TOKENS, MOST, STEP = 160, 178, 11
+GREY = np.full((320, 512, 3), 64, np.uint8)
 
 
 def still(seed=0, size=(512, 320)):
@@ -57,6 +60,12 @@ def engine(loaded):
     engine, keys = loaded
     keys._keys.clear()
     return engine
+
+
+@pytest.fixture(autouse=True)
+def never_at_rest(monkeypatch):
+    """A slow machine must not take a key between two requests."""
+    monkeypatch.setattr(key_frames, "REST_SECONDS", 60)
 
 
 @pytest.fixture
@@ -119,7 +128,17 @@ def test_all_that_changed_is_computed_and_little_more(engine, launches, width, h
     computed = round(TOKENS * (1 - answer.reused))
     assert changed <= computed < changed + STEP and launches[0] == ("keyed_vision", computed)
     assert answer.probabilities != key.probabilities
-    assert ask(engine, still()).probabilities == key.probabilities  # The key frame is only read.
+
+
+def test_a_change_is_computed_once_and_then_stands_in_the_key(engine, launches):
+    later = with_thing(still(), 32, 32, 100, 60)
+    for camera, question in (("porch", "Is it dark?"), ("gate", "Is it wet?")):
+        key, changed = (ask(engine, frame, camera, question) for frame in (still(), later))
+    launches.clear()
+    assert ask(engine, later ^ np.uint8(1), "gate", "Is it wet?").probabilities == changed.probabilities
+    assert not launches and changed.probabilities != key.probabilities
+    stored = ask(engine, later, "porch", "Is it wet?")
+    assert stored.reused == 1 and stored.probabilities == pytest.approx(changed.probabilities, rel=1e-4)
 
 
 def test_questions_that_take_several_passes_agree_with_one_asked_alone(engine, launches):
@@ -158,60 +177,74 @@ def test_a_frame_becomes_the_key_when_this_changes(engine, qwen_engine, frame, o
     assert ask(engine, frame, **options).reused == 1
 
 
+def ask_at(engine, frame, time):
+    messages, camera = [Message("user", (Image.fromarray(frame),))], Camera("porch", time)
+    return engine._frontend.decide(messages, [Question("Wet?", YES_NO)], camera=camera)[0][0]
+
+
 def test_a_key_is_renewed_after_a_set_time(engine):
-    def reused(time):
-        messages, camera = [Message("user", (Image.fromarray(still()),))], Camera("porch", time)
-        return engine._frontend.decide(messages, [Question("Wet?", YES_NO)], camera=camera)[0][0].reused
-
-    assert [reused(time) for time in (0, 59, 60, 119)] == [0, 1, 0, 1]
+    assert [ask_at(engine, still(), time).reused for time in (0, 59, 60, 119)] == [0, 1, 0, 1]
 
 
-def test_a_thing_that_stays_earns_a_new_key_and_one_that_moves_does_not(engine):
-    ask(engine, still())
-    moving = [ask(engine, with_thing(still(), 128 * (n % 4), 0, 128, 320)).reused for n in range(8)]
-    share = 1 - 4 * STEP / TOKENS
-    assert moving == [share] * 8
-    last = with_thing(still(), 384, 0, 128, 320)
-    assert [ask(engine, last, question=f"Are there {n}?").reused for n in range(4)] == [share] * 4
-    parked = [ask(engine, last ^ np.uint8(n % 2 == 0)).reused for n in range(10)]  # A sensor never repeats itself.
-    # Its 40 tokens must first cost three times the 116 that a key adds.
-    assert parked == [share] * 8 + [0, 1]
+@pytest.mark.parametrize("noise", [0, 1])
+def test_a_scene_that_comes_to_rest_gets_exact_answers(engine, qwen_engine, monkeypatch, noise):
+    monkeypatch.setattr(key_frames, "REST_SECONDS", REST_SECONDS)
+    parked = with_thing(still(), 0, 0, 352, 64)
+    ask_at(engine, still(), 0)
+    answers = [ask_at(engine, parked ^ np.uint8(noise * time % 2), time) for time in range(1, 7)]
+    assert [answer.reused for answer in answers] == [1 - 22 / TOKENS, 1, 0, 1, 1, 1]
+    assert answers[-1].probabilities["yes"] == yes(ask(qwen_engine, parked ^ np.uint8(noise), None, "Wet?"))
 
 
-def filmed(engine, frames):
-    """Each frame's `reused`, from a sensor that never repeats itself."""
-    return [ask(engine, frame ^ np.uint8(n % 2)).reused for n, frame in enumerate(frames)]
+@pytest.fixture
+def filmed(loaded, engine):
+    """The tokens that each frame computes, bool [frames, rows, columns], from a sensor that never repeats itself."""
+    prompt = Prompt(np.zeros(TOKENS, np.int32), np.arange(TOKENS), np.zeros((TOKENS, 3), np.int32))
+
+    def plan(frames):
+        tiles = (to_tile(Image.fromarray(frame ^ np.uint8(n % 2)), 16, 2) for n, frame in enumerate(frames))
+        jobs = (Job([tile], [Query(prompt)], Camera("porch", 0)) for tile in tiles)
+        return np.array([loaded[1].plan(job).computed.reshape(10, 16) for job in jobs])
+
+    return plan
 
 
-def test_a_small_thing_that_appears_takes_a_key_and_none_when_it_leaves(engine):
-    *_, arrives, stays, leaves = filmed(engine, [*[still()] * 5, *[with_thing(still(), 200, 100, 20, 20)] * 2, still()])
-    assert (arrives, stays, leaves) == (0, 1, 1 - 8 / TOKENS)  # The smallest bucket.
+def flickering(frame, n):
+    """The first 22 tokens, a whole bucket, differ from one frame to the next."""
+    return with_thing(frame, 0, 0, 352, 64) if n % 2 else frame
 
 
-@pytest.mark.parametrize(
-    "things",
-    [[(200, 100, 100, 100)], [(200, 100, 100, 100), (310, 100, 20, 20), (350, 100, 20, 20)]],
-    ids=["large", "from nearby"],
-)
-def test_other_things_take_no_key(engine, things):
-    assert all(filmed(engine, [*[still()] * 5, *(with_thing(still(), *thing) for thing in things)])[1:])
+@pytest.mark.parametrize("side", [6, 100])
+def test_a_thing_that_appears_takes_a_key_and_none_when_it_leaves(filmed, side):
+    *_, arrives, stays, leaves = filmed([*[GREY] * 3, *[with_thing(GREY, 198, 102, side, side)] * 2, GREY])
+    assert arrives.all() and not stays.any() and leaves[3, 6] and not leaves.all()
 
 
-def test_things_that_keep_appearing_take_a_key_in_four_frames_at_most(engine):
-    frames = [with_thing(still(), 6 + 128 * (n % 4), 6 + 96 * (n % 3), 20, 20) for n in range(13)]
-    assert [n for n, reused in enumerate(filmed(engine, frames)) if not reused] == [0, 4, 8, 12]
+def test_what_was_moving_nearby_takes_no_key_and_refreshes_the_tokens_beside_and_after_it(filmed):
+    computed = filmed([with_thing(GREY, 6 + 32 * n, 134, 6, 6) for n in range(16)])[1:]
+    assert not computed.all((1, 2)).any() and computed.sum((1, 2)).max() == 8  # The smallest bucket.
+    assert computed[:, 3:6].any(0).mean() > 0.8 and computed[:, 6:].any() and not computed[:, :3].any()
 
 
-def test_a_thing_in_the_key_is_computed_beside_other_changes_and_its_neighbours_once_it_has_gone(engine, monkeypatch):
-    plans, plan = [], key_frames.KeyFrames.plan
-    monkeypatch.setattr(key_frames.KeyFrames, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
-    grey = np.full_like(still(), 64)
-    ball = with_thing(grey, 326, 230, 6, 6)  # In the top left patch of the token in row 7 and column 10.
-    # Elsewhere, 22 tokens change, which is a whole bucket.
-    filmed(engine, [*[grey] * 5, ball, ball, *(with_thing(frame, 0, 0, 352, 64) for frame in (ball, grey))])
-    beside, gone = (each.computed.reshape(10, 16) for each in plans[-2:])
-    assert beside[:2, :11].all() and beside[7, 10]
-    assert gone[:2, :11].all() and gone[6:8, 9:11].all() and gone[7, 11]
+def test_a_change_that_moves_on_refreshes_other_tokens_and_one_in_place_does_not(filmed):
+    in_place = filmed([flickering(GREY, n) for n in range(8)])
+    assert in_place[1:].sum((1, 2)).tolist() == [22] * 7
+    # Two columns change, of which one has started to. Another has stopped.
+    moving = filmed([with_thing(GREY + 40, 32 * n, 0, 32, 320) for n in range(16)])[-6:]
+    assert 20 + 2 * 20 <= moving.sum((1, 2)).max() <= 6 * STEP
+
+
+def test_a_thing_that_has_arrived_is_computed_beside_other_changes_until_it_has_gone_or_is_old(filmed):
+    ball = with_thing(GREY, 326, 230, 6, 6)  # In row 7 and column 10.
+    computed = filmed([flickering(ball if 4 <= n < 10 or n >= 16 else GREY, n) for n in range(240)])
+    assert computed[1:, :2, :11].all() and computed[4:11, 7, 10].all() and computed[16:100, 7, 10].all()
+    assert computed[10, 6:8, 9:11].all() and computed[10, 7, 11]  # Its neighbours kept a trace of it.
+    assert computed[[15, -1]].sum((1, 2)).tolist() == [22, 22]
+
+
+def test_things_that_keep_appearing_stay_within_the_budget(filmed):
+    computed = filmed([with_thing(GREY, 6 + 128 * (n % 4), 6 + 96 * (n % 3), 6, 6) for n in range(60)])
+    assert computed[20:].all((1, 2)).any() and computed[20:].mean() == pytest.approx(key_frames.BUDGET, abs=0.02)
 
 
 def test_cameras_and_regions_keep_their_slots_until_idle(engine, qwen_engine, monkeypatch):
