@@ -29,7 +29,7 @@ RATE, FADE, NOISE = 2, 0.25, 3
 GROUND = 280  # The things stand below this row of pixels.
 # SmolVLM reads nothing smaller than a tile, and enlarges a smaller picture. So that one has its own detail, and is
 # credited with the cost that its area would have in a model that could read it as it is.
-TILE, SMALL = 512, 346
+TILE, SMALL = 512, 334
 THINGS = ("red ball", "horse", "cat")
 QUESTIONS = [
     *(f"Is there a {thing} in the picture?" for thing in THINGS),
@@ -110,7 +110,7 @@ def describe(part: Part, exact: np.ndarray, found: np.ndarray) -> str:
     truth = part.turns % 2 == 1
     right = (found[:, : len(THINGS)] > 0.5) == truth
     caught = right[1:][truth[1:] != truth[:-1]]
-    return " | ".join(f"{kept.sum()} of {kept.size} ({kept.mean():.1%})" for kept in (caught, right, same, same[sure]))
+    return " | ".join(f"{kept.sum()} of {kept.size} ({kept.mean():.2%})" for kept in (caught, right, same, same[sure]))
 
 
 def main() -> None:
