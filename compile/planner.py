@@ -166,6 +166,8 @@ def _plan_stages(
         for stage, prefix in _PREFIXES.items()
         if (own := [block for name, block in blocks.items() if name.startswith(prefix)])
     }
+    if settings.workload == "chat":
+        stages["language"] = replace(stages["language"], any_backend=True)
     return tuple(programs), stages
 
 

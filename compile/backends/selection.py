@@ -84,14 +84,11 @@ class Selection:
         return Choice(backend, files, remarks, self._bindings[stage, backend], reasons)
 
     def _times(self) -> Times:
-        """A stage that is not timed counts for nothing, and has its first backend alone.
-
-        Under `chat` it has them all: decoding takes most of the time, and its kernels are the same with torch or none.
-        """
+        """A stage that is not timed counts for nothing, and has its first backend alone unless any will do."""
         times = {}
         for at, stage in self.plan.stages.items():
             left = [self.reused[at].backend] if at in self.reused else self.left(at)
-            timed = left if stage.main or self.plan.settings.workload == "chat" else left[:1]
+            timed = left if stage.main or stage.any_backend else left[:1]
             times[at] = {name: stage.layers * self._seconds.get((at, name), 0.0) for name in timed}
         return times
 

@@ -66,6 +66,8 @@ class Stage(Struct, frozen=True):
     """The Python modules that hold its blocks' code."""
     layers: int = 1
     """How many times a request calls `main`."""
+    any_backend: bool = False
+    """Whether it loses nothing without torch, as where decoding a few tokens at a time takes most of the time."""
 
 
 class Choice(Struct, frozen=True):

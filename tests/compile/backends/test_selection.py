@@ -233,5 +233,6 @@ def test_a_chat_package_does_without_torch_unless_its_vision_is_slower(compilers
     compilers.milliseconds = {"inductor": 1, "triton": triton_ms}
     selection = select(f"workload={workload}")
     for stage, main in (("vision", "vision_block"), ("language", "")):
-        selection.plan.stages[stage] = Stage(BLOCKS[stage], main, ("inductor", "triton"), {})
+        any_backend = (stage, workload) == ("language", "chat")
+        selection.plan.stages[stage] = Stage(BLOCKS[stage], main, ("inductor", "triton"), {}, any_backend=any_backend)
     assert [choice.backend for choice in selection.choices().values()] == [expected, expected]
