@@ -47,8 +47,8 @@ def lower(block: Block, device: str, path: Path) -> str:
         return ""
     from compile.backends.gpu import GpuOperators
 
-    compile_block(block, device, ops := GpuOperators(block), GPU_OPTIONS, path)
-    return ops.remark
+    compile_block(block, device, ops := GpuOperators(block, libraries=True), GPU_OPTIONS, path)
+    return "; ".join(ops.remarks)
 
 
 def compile_block(block: Block, device: str, ops: Operators, options: Mapping[str, object], path: Path) -> None:
@@ -63,6 +63,7 @@ def compile_block(block: Block, device: str, ops: Operators, options: Mapping[st
         if device == "cuda":
             patched.enter_context(patches.scratch_for_every_program())
             patched.enter_context(patches.register_limits())
+            patched.enter_context(patches.assembly_writes_no_input())
         exported = block.export(device, ops)
         aoti_compile_and_package(exported, package_path=str(path), inductor_configs={**OPTIONS, **options})
     torch.compiler.reset()

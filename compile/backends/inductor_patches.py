@@ -66,3 +66,17 @@ def register_limits() -> Iterator[None]:
 
     with mock.patch.object(triton, "compile", limited):
         yield
+
+
+@contextmanager
+def assembly_writes_no_input() -> Iterator[None]:
+    """A patch for torch 2.8 to 2.14, which takes a kernel with impure inline assembly to write to all of its inputs.
+
+    It would then copy the weights. Our kernels use assembly to write only to buffers that they also `tl.store` to.
+    """
+    from torch._higher_order_ops.triton_kernel_wrap import Op, log
+
+    always = property(lambda _: True, lambda *_: None)
+    quiet = [*log.filters, lambda record: "Skipping pure" not in record.msg]  # torch 2.8 warns of each instruction.
+    with mock.patch.object(Op, "is_pure", always), mock.patch.object(log, "filters", quiet):
+        yield

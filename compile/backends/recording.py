@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # Private API: torch 2.8 to 2.14.
 
+from compile.backends.kernels import overlap
 from runtime.device import driver as cuda
 from runtime.device.arena import plan_arena
 from runtime.device.backends.triton import SCALAR, Bucket, Launch
@@ -64,34 +65,31 @@ class LaunchRecorder:
             finally:
                 graph = call("cuStreamEndCapture", self._stream.cuda_stream)
         try:
-            launches = [self._read(node, overlaps) for node, overlaps in self._chain(graph)]
+            launches = [self._read(node) for node in self._chain(graph)]
         finally:
             call("cuGraphDestroy", graph)
+        if torch.cuda.get_device_capability() >= overlap.CAPABILITY:
+            overlap_launches(launches)
         return relocate(launches, inputs, outputs, kept.tensors)
 
-    def _chain(self, graph: int) -> list[tuple[int, bool]]:
-        """The nodes in order, each with whether its dependency on the one before is programmatic."""
+    def _chain(self, graph: int) -> list[int]:
+        """The nodes in order."""
         call, count = self._driver.call, ctypes.c_size_t()
         call("cuGraphGetNodes", graph, None, ctypes.byref(count))
         nodes, sources, targets = ((ctypes.c_void_p * count.value)() for _ in range(3))
-        edges = (cuda.GraphEdgeData * count.value)()
         call("cuGraphGetNodes", graph, nodes, ctypes.byref(count))
         call("cuGraphGetEdges_v2", graph, None, None, None, ctypes.byref(count))
         if count.value == len(nodes) - 1 > 0:
-            call("cuGraphGetEdges_v2", graph, sources, targets, edges, ctypes.byref(count))
-        following = {
-            source: (target, edge.type == cuda.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-            for source, target, edge in zip(sources, targets, edges, strict=True)
-            if source
-        }
-        chain = [(node, False) for node in set(nodes) - set(targets)][:1]
-        while chain and chain[-1][0] in following:
-            chain.append(following[chain[-1][0]])
+            call("cuGraphGetEdges_v2", graph, sources, targets, None, ctypes.byref(count))
+        following = dict(zip(sources, targets, strict=True))
+        chain = list(set(nodes) - set(targets))[:1]
+        while chain and chain[-1] in following:
+            chain.append(following[chain[-1]])
         if len(chain) != len(nodes):
             raise RuntimeError("the block's launches are not one after another, on one stream")
         return chain
 
-    def _read(self, node: int, overlaps: bool) -> Launch:
+    def _read(self, node: int) -> Launch:
         """With every argument as a scalar."""
         call, params = self._driver.call, cuda.KernelNodeParams()
         if (kind := call("cuGraphNodeGetType", node)) != cuda.CU_GRAPH_NODE_TYPE_KERNEL:
@@ -107,14 +105,26 @@ class LaunchRecorder:
             value = ctypes.string_at(params.kernelParams[len(arguments)], size.value)
             arguments.append((SCALAR, int.from_bytes(value, "little")))
         attributes: dict[int, tuple[int, ...]] = {}
-        if overlaps:
-            attributes[cuda.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION] = (1,)
         for attribute in _RECORDED_ATTRIBUTES:
             words = cuda.LaunchAttribute().value
             self._driver.status("cuGraphKernelNodeGetAttribute", node, attribute, words)  # An older GPU lacks some.
             if any(words):
                 attributes[attribute] = tuple(words[:3])
         return Launch(name, tuple(params.grid), tuple(params.block), params.sharedMemBytes, arguments, attributes)
+
+
+def overlap_launches(launches: Sequence[Launch]) -> None:
+    """Makes the dependency programmatic for each kernel that waits by itself, which Inductor's launcher cannot.
+
+    One that follows another kind of kernel keeps its full dependency, as that may have made what it reads first,
+    such as a permuted norm. A block's first kernel reads only its weights, so it may overlap any.
+    """
+    follows_its_kind = True
+    for launch in launches:
+        waits = launch.kernel.rpartition("_")[0] in overlap.KERNELS  # Inductor numbers the names.
+        if waits and follows_its_kind:
+            launch.attributes[cuda.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION] = (1,)
+        follows_its_kind = waits
 
 
 def relocate(

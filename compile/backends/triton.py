@@ -12,7 +12,6 @@ import msgspec
 import torch
 
 from compile.backends import inductor
-from compile.backends.recording import LaunchRecorder
 from compile.graph.blocks import Block, empty
 from runtime.device.backends import inductor as loader
 from runtime.device.backends.triton import LAUNCHES
@@ -34,9 +33,10 @@ def obstacle(device: str) -> str | None:
 
 
 def lower(block: Block, device: str, path: Path) -> str:
-    from compile.backends.triton_operators import TritonOperators
+    from compile.backends.gpu import GpuOperators
+    from compile.backends.recording import LaunchRecorder
 
-    ops = TritonOperators(block)
+    ops = GpuOperators(block, libraries=False)
     with tempfile.TemporaryDirectory() as folder:
         compiled = Path(folder, f"block{inductor.SUFFIX}")
         inductor.compile_block(block, device, ops, inductor.GPU_OPTIONS | _OPTIONS, compiled)
@@ -52,4 +52,4 @@ def lower(block: Block, device: str, path: Path) -> str:
         archive.writestr(LAUNCHES, msgspec.json.encode(buckets))
         for name in {launch.kernel for bucket in buckets for launch in bucket.launches}:
             archive.writestr(f"{name}.cubin", recorder.cubin(name))
-    return ops.remark
+    return "; ".join(ops.remarks)

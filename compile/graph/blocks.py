@@ -37,6 +37,8 @@ class Attention:
     prefix: int = 0
     sequence: int = 0
     """The tokens that have keys, where a key frame makes those more than have queries."""
+    pictures: int = 1
+    """Each has so many tokens, and attends to its own."""
 
     @property
     def scores(self) -> int:
@@ -158,6 +160,10 @@ class _Probe(Operators):
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, length: Tensor | None) -> Tensor:
         sequence = 0 if k.shape[0] == q.shape[0] else k.shape[0]
         self.found = Attention(False, length is not None, q.shape[0], q.shape[1], k.shape[1], q.shape[2], 0, sequence)
+        return q
+
+    def attend_each(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self.found = Attention(False, False, q.shape[1], q.shape[2], k.shape[2], q.shape[3], pictures=q.shape[0])
         return q
 
     def attend_at(self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, end: Tensor) -> Tensor:

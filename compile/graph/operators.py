@@ -44,7 +44,7 @@ class Matrix(nn.Module, ABC):
         return self
 
     def has_int_kernel(self, dtype: torch.dtype) -> bool:
-        """Whether a GPU can dequantize it in registers, inside a product of up to `SOME_ROWS` rows."""
+        """Whether a GPU can dequantize it in registers, inside a product of many rows."""
         return False
 
 
@@ -106,8 +106,11 @@ class Rotary(NamedTuple):
     sin: Tensor
 
     def __call__(self, heads: Tensor, first: int = 0) -> Tensor:
-        normed = heads.float() if self.norm is None else rms_norm(heads, self.norm[first:], self.eps)
-        return rotate(normed, self.cos, self.sin, heads.dtype)
+        """[T, heads, D]. Casting before the concatenation saves an FP32 buffer."""
+        x = heads.float() if self.norm is None else rms_norm(heads, self.norm[first:], self.eps)
+        half, dtype = self.cos.shape[-1], heads.dtype
+        low, high, cos, sin = x[..., :half], x[..., half:], self.cos[:, None], self.sin[:, None]
+        return torch.cat([(low * cos - high * sin).to(dtype), (high * cos + low * sin).to(dtype)], -1)
 
 
 class Step(NamedTuple):
@@ -130,11 +133,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight.float()
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
-    """x [T, heads, D] in FP32, with cos and sin [T, D / 2]. Casting before the concatenation saves an FP32 buffer."""
-    half = cos.shape[-1]
-    first, second, cos, sin = x[..., :half], x[..., half:], cos[:, None], sin[:, None]
-    return torch.cat([(first * cos - second * sin).to(dtype), (second * cos + first * sin).to(dtype)], -1)
+def swiglu(y: Tensor) -> Tensor:
+    """y is the gate's outputs, and then the up projection's."""
+    half = y.shape[1] // 2
+    return functional.silu(y[:, :half]) * y[:, half:]
 
 
 def refine_largest(y: Tensor, x: Tensor, rows: Callable[[Tensor], Tensor]) -> Tensor:
@@ -173,14 +175,12 @@ class Operators:
     ) -> Tensor:
         """A text model's linear layer, with the norm before it and the SiLU gate or the residual after it."""
         y = self.multiply(x if norm is None else rms_norm(x, *norm).to(x.dtype), matrix)
-        if gated:
-            half = y.shape[1] // 2
-            y = functional.silu(y[:, :half]) * y[:, half:]
+        y = swiglu(y) if gated else y
         return y if residual is None else residual + y
 
-    def feed_forward(self, x: Tensor, norm: Norm, gate_up: Matrix, down: Matrix) -> Tensor:
-        """The gated MLP, with its norm and its residual."""
-        return self.project(self.project(x, gate_up, norm, gated=True), down, residual=x)
+    def feed_forward(self, x: Tensor, norm: Norm, gate_up: Matrix, down: Matrix, residual: Tensor | None) -> Tensor:
+        """The gated MLP, with its norm."""
+        return self.project(self.project(x, gate_up, norm, gated=True), down, residual=residual)
 
     def logits(self, x: Tensor, head: Matrix, norm: Norm) -> Tensor:
         """`project` for the LM head, in FP32. BF16 would round a logit of 20 to an eighth: 3 points of an answer."""
@@ -236,6 +236,10 @@ class Operators:
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, length: Tensor | None) -> Tensor:
         """Bidirectional attention to the first `length` tokens, or to all of them."""
         return self.attend(q, k, v, None if length is None else (count(k) < length)[None], causal=False)
+
+    def attend_each(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Bidirectional attention within each of several pictures. Every tensor has those as a further, first axis."""
+        return torch.stack([self.attend_all(q[n], k[n], v[n], None) for n in range(q.shape[0])])
 
     def attend_text(self, q: Tensor, k: Tensor, v: Tensor, tree: Tree | None) -> Tensor:
         """Causal attention. With a tree, each token attends only to its ancestors."""
@@ -298,8 +302,8 @@ def repeat_heads(keys: Tensor, q: Tensor) -> Tensor:
 
 
 def batched(x: Tensor) -> Tensor:
-    """[T, heads, D] as the [1, heads, T, D] that attention kernels take."""
-    return x[None].transpose(1, 2)
+    """[T, heads, D], or a batch of those, as the [batch, heads, T, D] that attention kernels take."""
+    return (x[None] if x.ndim == 3 else x).transpose(1, 2)
 
 
 def unbatched(x: Tensor) -> Tensor:

@@ -98,9 +98,7 @@ class TextLayer(Splittable):
 
     @block("text_mlp")
     def mlp(self, x: Tensor) -> Tensor:
-        if self.ranks == 1:
-            return self.ops.feed_forward(x, self.norm2(), self.gate_up, self.down)
-        return self.ops.project(self.ops.project(x, self.gate_up, self.norm2(), gated=True), self.down)
+        return self.ops.feed_forward(x, self.norm2(), self.gate_up, self.down, self.fused(x))
 
     @block("text_attention")
     def attention(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Mask) -> Tensor:

@@ -111,8 +111,7 @@ class IntMatrix(QuantizedMatrix):
         return {"codes": values, "scales": nearest & ~ZERO_MASK | codes.zeros}
 
     def has_int_kernel(self, dtype: torch.dtype) -> bool:
-        """Tensor cores take 16 inputs from each of the four codes in a 16-bit word, so a group must hold 64."""
-        return dtype == torch.float16 and self.scheme.group % 64 == 0
+        return dtype == torch.float16
 
     def dequantize(self, rows: slice) -> Tensor:
         return self._decode(self.codes[rows], self.scales[rows])

@@ -103,7 +103,6 @@ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_DEV_RESOURCE_TYPE_SM = 1
 CU_EVENT_BLOCKING_SYNC = 1
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC = 1
 CU_GRAPH_NODE_TYPE_KERNEL = 0
 CU_GREEN_CTX_DEFAULT_STREAM = 1
 CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2
@@ -146,10 +145,6 @@ class KernelNodeParams(ctypes.Structure):
         ("kern", c_void_p),
         ("ctx", _CONTEXT),
     )
-
-
-class GraphEdgeData(ctypes.Structure):
-    _fields_ = (("from_port", c_ubyte), ("to_port", c_ubyte), ("type", c_ubyte), ("reserved", c_ubyte * 5))
 
 
 class DevResource(ctypes.Structure):

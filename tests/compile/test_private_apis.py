@@ -4,6 +4,7 @@ The source marks them `Private API` or `A patch`, with their range of versions. 
 version, adapt or drop the code in question. When all pass, the range can grow.
 """
 
+import inspect
 import itertools
 import json
 import multiprocessing
@@ -80,6 +81,15 @@ def test_inductor_still_drops_a_limit_on_registers_and_the_patch_sets_it():
     compile_kernel.assert_called_once_with(source, "any", {"num_warps": 4, "maxnreg": 128})
 
 
+def test_inductor_still_takes_impure_assembly_to_write_to_every_input_and_the_patch_ends_that():
+    from torch._higher_order_ops.triton_kernel_wrap import Intermediate, Op
+
+    operation = Op("tt.elementwise_inline_asm", None, [], Intermediate(0), is_pure=False)
+    with inductor_patches.assembly_writes_no_input():
+        assert Op("tt.elementwise_inline_asm", None, [], Intermediate(0), is_pure=False).is_pure
+    assert not operation.is_pure and "op.is_pure" in inspect.getsource(inspect.getmodule(Op))
+
+
 def test_inductor_has_the_options_and_entry_points_that_we_use():
     from torch._inductor import aoti_compile_and_package, config
     from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -90,11 +100,16 @@ def test_inductor_has_the_options_and_entry_points_that_we_use():
 
 def test_torchs_gpu_kernels_take_the_arguments_that_we_give():
     """A build passes over one that raises, so it would only get slower."""
-    gpu = pytest.importorskip("compile.backends.gpu")
+    attention = pytest.importorskip("compile.backends.attention")
+    from compile.backends.linear_layers import LinearOperators
+
     q = torch.empty(64, 4, 64, dtype=torch.float16, device="meta")
-    assert all(kernel(q, q, q, [], True).shape == q.shape for kernel in (gpu._cudnn, gpu._flash_attention))
+    assert all(kernel(q, q, q, [], True).shape == q.shape for kernel in (attention._cudnn, attention._flash_attention))
     x, weight, bias = torch.randn(4, 8), torch.randn(16, 8), torch.randn(16)
-    found, expected = gpu.GpuOperators.gelu_linear(None, x, weight, bias), Operators().gelu_linear(x, weight, bias)
+    found, expected = (
+        LinearOperators.gelu_linear(mock.Mock(libraries=True), x, weight, bias),
+        Operators().gelu_linear(x, weight, bias),
+    )
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)  # A CPU has the erf form.
     names = [argument.name for argument in torch.ops.aten._scaled_mm.default._schema.arguments]
     assert names[2:4] == ["scale_a", "scale_b"] and "out_dtype" in names and callable(torch._scaled_mm)

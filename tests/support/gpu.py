@@ -35,3 +35,18 @@ def require_backends(*names):
             others = ",".join(other for other in asked if other != name)
             message = f"The {name} backend cannot run: {obstacle}. To test without it, set {VARIABLE}={others}"
             pytest.fail(message, pytrace=False)
+
+
+def skip_autotuning(monkeypatch, place):
+    """Each operator takes the candidate at this place: 0 is the most specialized, and -1 always runs."""
+    from compile.backends import tuning
+
+    monkeypatch.setattr(tuning, "fastest_attention", lambda kernels, *_: ([*kernels.values()][place], ""))
+    monkeypatch.setattr(tuning, "fastest_product", lambda kernels, _: ([*kernels.values()][place], ""))
+    monkeypatch.setattr(tuning, "fastest_paged", lambda tilings, *_: tilings[place])
+
+
+def pretend_orin(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 7))
+    for module in ("gpu", "products"):
+        monkeypatch.setattr(f"compile.backends.{module}.multiprocessors", lambda: 8)

@@ -10,6 +10,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tests.support.ptx_emulator import Emulator
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ORIN_SHARED_BYTES = 163 * 1024
 
@@ -35,6 +37,15 @@ def _begin():
         tensor.__index__ = lambda self: self.handle.data.item()  # Its own calls int(), which numpy 2.4 refuses.
 
     interpreter._patch_lang_tensor = patched
+    interpreter.InterpreterBuilder.create_inline_asm = Emulator()
+    convert = interpreter._convert_float
+
+    def rounded(values, source, target, mode):  # Its own loses the carry where FP8 rounds up to a power of two.
+        if source.is_fp32() and target.is_fp8e4nv():
+            return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        return convert(values, source, target, mode)
+
+    interpreter._convert_float = rounded
 
 
 def _on(device, function, *arguments):
@@ -45,7 +56,7 @@ def _on(device, function, *arguments):
 def attend(qkv, heads, mask, causal, tiling, indices=None):
     from compile.backends.kernels import flash
 
-    q, k, v = qkv.split(heads, 1)
+    q, k, v = qkv.split(heads, -2)
     return flash.launch(flash.kernel, q if indices is None else q[indices], k, v, mask, causal, tiling, indices)
 
 
@@ -75,16 +86,34 @@ def project(x, *arguments):
     return linear.launch(lambda kernel: kernel, x, *arguments)
 
 
+def project_one_token(*arguments):
+    from compile.backends.kernels import gemv
+
+    return gemv.launch(gemv.one_token, *arguments)
+
+
+def multiply_integers(*arguments):
+    from compile.backends.kernels import int_matmul
+
+    return int_matmul.launch(int_matmul.int_matmul_kernel, *arguments)
+
+
+def multiply_fp8(*arguments):
+    from compile.backends.kernels import fp8
+
+    return fp8.launch(fp8.fp8_kernel, *arguments)
+
+
 def dequantize(*arguments):
     from compile.backends.kernels import quantized
 
     return quantized.launch_dequantize(quantized.dequantize_kernel, *arguments)
 
 
-def attend_paged(qkv, rotary, cache, step, splits, tiling):
+def attend_paged(qkv, rotary, cache, step, prefill, decode):
     from compile.backends.kernels import paged
 
-    return paged.launch(lambda kernel: kernel, qkv, *rotary, cache, *step, splits, tiling), cache
+    return paged.launch(lambda kernel: kernel, qkv, *rotary, cache, *step, prefill, decode), cache
 
 
 def sample_in_triton(logits, sequences, state):

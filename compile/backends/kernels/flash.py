@@ -9,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
+from compile.backends.kernels import eager_options
+
 
 @triton.jit
 def _attend_keys(  # type: ignore[no-untyped-def]
@@ -67,7 +69,8 @@ def kernel(  # type: ignore[no-untyped-def]
     ROWS: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr, MASKED: tl.constexpr,
     INDEXED: tl.constexpr, PREFIX: tl.constexpr, REGISTERS: tl.constexpr,
 ):  # fmt: skip
-    head = tl.program_id(0)
+    head, top = tl.program_id(0), tl.program_id(2) * tokens  # Each of a batch's pictures has so many tokens.
+    queries, keys, values = queries + top * Q_STRIDE, keys + top * K_STRIDE, values + top * V_STRIDE
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS  # Under a causal mask the last rows take longest.
     rows = first + tl.arange(0, ROWS)
     dims = tl.arange(0, WIDTH)
@@ -110,7 +113,7 @@ def kernel(  # type: ignore[no-untyped-def]
         full_end, stop, gap, limit, SCALE, D, WIDTH, KEYS, True, CAUSAL, CAUSAL and MASKED,
     )  # fmt: skip
     result = (acc / row_sum[:, None]).to(q.dtype)
-    own = first + tl.arange(0, ROWS)
+    own = top + first + tl.arange(0, ROWS)
     tl.store(out + own[:, None] * (HEADS * D) + head * D + dims[None, :], result, valid)
 
 
@@ -127,17 +130,16 @@ def launch(
     """`mask` is empty, or [length] without `causal`. With it, [end] or [prefix length, end, prefix K, prefix V].
 
     `tiling` is the rows and keys in a block, the warps, the pipeline's stages, and a thread's most registers or 0.
-    With `indices`, the queries are those tokens' alone.
+    With `indices`, the queries are those tokens' alone. With no mask, q, k and v may have a first axis of pictures.
     """
-    tokens, heads, width = q.shape
+    pictures, (tokens, heads, width) = q.shape[0] if q.ndim == 4 else 1, q.shape[-3:]
     rows, keys, warps, stages, registers = tiling
-    # Inductor refuses the option, and `inductor_patches.register_limits` takes it from REGISTERS.
-    limit = {"maxnreg": registers} if registers and isinstance(function, triton.JITFunction) else {}
+    limit = eager_options(function, maxnreg=registers)
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     pointers = mask if len(mask) == 4 else [*(mask or [q]) * 2, q, q]  # The kernel reads only those that it needs.
-    function[heads, (tokens + rows - 1) // rows](
-        q, k, v, out, *pointers, q if indices is None else indices, tokens, k.shape[0],
-        Q_STRIDE=q.stride(0), K_STRIDE=k.stride(0), V_STRIDE=v.stride(0), HEADS=heads, GROUP=heads // k.shape[1],
+    function[heads, (tokens + rows - 1) // rows, pictures](
+        q, k, v, out, *pointers, q if indices is None else indices, tokens, k.shape[-3],
+        Q_STRIDE=q.stride(-3), K_STRIDE=k.stride(-3), V_STRIDE=v.stride(-3), HEADS=heads, GROUP=heads // k.shape[-2],
         SCALE=math.log2(math.e) / math.sqrt(width), D=width, WIDTH=max(16, triton.next_power_of_2(width)),
         ROWS=rows, KEYS=keys, CAUSAL=causal, MASKED=bool(mask), INDEXED=indices is not None,
         PREFIX=len(mask) == 4, REGISTERS=registers, num_warps=warps, num_stages=stages, **limit,

@@ -15,7 +15,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
+from compile.backends.kernels import eager_options
 from compile.backends.kernels.mma import products
+from compile.backends.kernels.overlap import TIMED, begin, has_hopper, wait
+from compile.backends.kernels.ptx import prefetch
 from compile.backends.kernels.quantized import FP8, INT4, KINDS, PLAIN, decode, read_scale
 from compile.config.buckets import FEW_ROWS
 
@@ -88,14 +91,6 @@ def _products(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _prefetch(at, zero):  # type: ignore[no-untyped-def]
-    """Pure in form, with a zero passed through: Inductor assumes that an impure kernel writes to all its inputs."""
-    return tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, $2;", "=f,l,f", [at.to(tl.int64), zero], tl.float32, True, 1
-    )
-
-
-@triton.jit
 def _prefetch_weights(  # type: ignore[no-untyped-def]
     weight, scales, THREADS: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
@@ -103,20 +98,19 @@ def _prefetch_weights(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """Prefetches all that this program will read, 64 bytes a thread, so that loads overlap with arithmetic."""
     STEP: tl.constexpr = 512 // weight.dtype.element_ty.primitive_bitwidth
-    threads, zero = tl.arange(0, THREADS)[:, None, None], tl.zeros((THREADS, 1, 1), tl.float32)
+    threads = tl.arange(0, THREADS)
     top = tl.program_id(0) * OUTPUTS
     last = tl.minimum(top + OUTPUTS, N) - 1
     if KIND != PLAIN and KIND < FP8:
         words = tl.minimum(top * (K // GROUP) + 16 * threads, (last + 1) * (K // GROUP) - 1)
         for half in tl.static_range(1 + GATED):
-            zero = _prefetch(scales + words + half * N * (K // GROUP), zero)
+            prefetch(scales + words + half * N * (K // GROUP), threads >= 0)
     for first in tl.static_range(0, ROW, INPUTS):
         places = tl.minimum(first + threads * STEP % INPUTS, ROW - 1)
         for below in tl.static_range(0, OUTPUTS, THREADS * STEP // INPUTS):
             at = weight + tl.minimum(top + below + threads * STEP // INPUTS, last) * ROW + places
             for half in tl.static_range(1 + GATED):
-                zero = _prefetch(at + half * N * ROW, zero)
-    return zero
+                prefetch(at + half * N * ROW, threads >= 0)
 
 
 @triton.jit
@@ -125,13 +119,16 @@ def one_row(  # type: ignore[no-untyped-def]
     N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
     EPS: tl.constexpr, NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
+    begin(HOPPER)
     outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    before = tl.load(residual + outputs, outputs < N).to(tl.float32) if ADD else 0.0
     SPAN: tl.constexpr = 8 if KIND == PLAIN else 16 * ROW // K
     y = tl.zeros((INPUTS // SPAN, OUTPUTS, 1), tl.float32)
     if STAGES > 1:
-        y += _prefetch_weights(weight, scales, INPUTS // SPAN, N, K, ROW, KIND, GROUP, GATED, OUTPUTS, INPUTS)
+        _prefetch_weights(weight, scales, INPUTS // SPAN, N, K, ROW, KIND, GROUP, GATED, OUTPUTS, INPUTS)
+    wait(HOPPER)
+    before = tl.load(residual + outputs, outputs < N).to(tl.float32) if ADD else 0.0
     up, squares, lines = y, tl.zeros((INPUTS // SPAN, 1, 8), tl.float32), outputs[None, :, None]
     for first in tl.static_range(0, ROW, INPUTS):
         places = first + SPAN * tl.arange(0, INPUTS // SPAN)[:, None, None]
@@ -177,10 +174,13 @@ def few_rows(  # type: ignore[no-untyped-def]
     N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
     EPS: tl.constexpr, NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Split-K: each of LANES warps takes part of the inputs, as a tile this small has no other work to share."""
     EVEN: tl.constexpr = N % OUTPUTS == 0 and ROW % (LANES * INPUTS) == 0
     dtype: tl.constexpr = x.dtype.element_ty
+    begin(HOPPER)
+    wait(HOPPER)
     outputs, tokens = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, TOKENS)
     at, valid = tokens[None, :] * N + outputs[:, None], (tokens[None, :] < rows) & (outputs[:, None] < N)
     before = tl.load(residual + at, valid).to(tl.float32) if ADD else 0.0
@@ -217,12 +217,14 @@ def eight_rows(  # type: ignore[no-untyped-def]
     N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
     EPS: tl.constexpr, NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
+    begin(HOPPER)
     outputs = tl.program_id(0) * 16 + tl.arange(0, 8)[:, None, None, None] + 8 * tl.arange(0, 2)[None, None, :, None]
     tokens = tl.program_id(1) * 8 + 2 * tl.arange(0, 4)[None, :, None, None] + tl.arange(0, 2)[None, None, None, :]
     at, valid = tokens * N + outputs, (tokens < rows) & (outputs < N)
+    y, up, squares = products(x, weight, scales, norm, rows, N, K, ROW, KIND, GROUP, NORM, GATED, LANES, HOPPER)
     before = tl.load(residual + at, valid).to(tl.float32) if ADD else 0.0
-    y, up, squares = products(x, weight, scales, norm, rows, N, K, ROW, KIND, GROUP, NORM, GATED, LANES)
     _epilogue(y, up, squares, before, out + at, valid, K, EPS, NORM, GATED)
 
 
@@ -243,7 +245,8 @@ def launch(
     kernel[-(-n // outputs), (rows + tokens - 1) // tokens](
         x, weight, *optional, out, rows, N=n, K=k, ROW=weight.shape[1], KIND=KINDS.index(kind), GROUP=group,
         EPS=eps, NORM=norm is not None, GATED=gated, ADD=residual is not None,
-        OUTPUTS=outputs, INPUTS=inputs, LANES=lanes, TOKENS=tokens, STAGES=stages, num_warps=warps, num_stages=stages,
+        OUTPUTS=outputs, INPUTS=inputs, LANES=lanes, TOKENS=tokens, STAGES=stages, HOPPER=has_hopper(x),
+        num_warps=warps, num_stages=stages, **eager_options(kernel, launch_pdl=has_hopper(x) and TIMED.get()),
     )  # fmt: skip
     return out
 
@@ -258,14 +261,13 @@ def linear(
 
 def tilings(rows: int, inputs: int, kind: str, group: int, dtype: torch.dtype) -> list[list[int]]:
     """The candidates for autotuning. The last one runs on every supported GPU and version of Triton."""
-    counts = [lanes for lanes in (2, 4, 8, 16) if inputs <= lanes * _UNROLLED and dtype == torch.float16]
-    direct = [[8, 16, 0, lanes, lanes, 1] for lanes in counts]
     if rows == 1:
-        quantized = [(8, 1), (8, 2), (8, 4), (4, 1), (2, 4), (4, 2), (4, 4)]
-        shapes = [(2, 4), (2, 8), (4, 2), (4, 4)] if kind == "plain" else quantized
+        shapes = [(2, 4), (4, 2), (4, 4)] if kind == "plain" else [(8, 1), (8, 2), (8, 4), (4, 4)]
         span = 8 if kind in ("plain", "int4") else 16
         quick = [shape for shape in shapes[:-1] if inputs <= shape[1] * _UNROLLED_ALONE] + shapes[-1:]
-        return direct[-2:] + [[1, outputs, 32 * span * warps, 1, warps, 1] for outputs, warps in quick]
+        return [[1, outputs, 32 * span * warps, 1, warps, stages] for outputs, warps in quick for stages in (1, 2)]
+    counts = [lanes for lanes in (2, 4, 8, 16) if inputs <= lanes * _UNROLLED and dtype == torch.float16]
+    direct = [[8, 16, 0, lanes, lanes, 1] for lanes in counts]
     max_inputs = 128 if kind == "plain" else min(64, group // (2 if kind == "int4" else 1))
     safe = [FEW_ROWS, 16, min(max_inputs, 32 if dtype == torch.float32 else 64), 4, 4, 3]
     if dtype == torch.float32:
@@ -275,8 +277,3 @@ def tilings(rows: int, inputs: int, kind: str, group: int, dtype: torch.dtype) -
         (8 if rows <= 8 else 16, outputs, min(width, max_inputs), 4, 4, stages) for outputs, width, stages in tiles
     }
     return [*direct, *(list(tiling) for tiling in sorted(found) if list(tiling) != safe), safe]
-
-
-def with_prefetch(tilings: list[list[int]]) -> list[list[int]]:
-    """The prefetching variants of those tilings that are for one token."""
-    return [[*tiling[:-1], 2] for tiling in tilings if tiling[0] == 1]

@@ -45,20 +45,26 @@ def place_tile(tile, down, ACROSS: tl.constexpr):  # type: ignore[no-untyped-def
 
 
 @triton.jit
-def sigmoid(x):  # type: ignore[no-untyped-def]
-    return tl.fdiv(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))
+def _gate(y, half, APPROXIMATE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """y × sigmoid(2 × half). APPROXIMATE takes the GPU's own tanh, which is as precise as FP16."""
+    if APPROXIMATE:
+        y *= 0.5
+        y += y * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1)
+    else:
+        y *= tl.sigmoid(2 * half)
+    return y
+
+
+@triton.jit
+def silu(y, APPROXIMATE: tl.constexpr):  # type: ignore[no-untyped-def]
+    return _gate(y, y * 0.5, APPROXIMATE)
 
 
 @triton.jit
 def activate(y, ACTIVATION: tl.constexpr, APPROXIMATE: tl.constexpr):  # type: ignore[no-untyped-def]
-    """GELU in its tanh form. APPROXIMATE takes the GPU's own tanh, which is as precise as FP16."""
+    """GELU in its tanh form."""
     if ACTIVATION == GELU:
-        inner = y * (0.7978845608028654 + 0.035677408136300125 * y * y)
-        if APPROXIMATE:
-            half = 0.5 * y
-            y = half + half * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, 1)
-        else:
-            y *= sigmoid(2 * inner)
+        y = _gate(y, y * (0.7978845608028654 + 0.035677408136300125 * y * y), APPROXIMATE)
     return y
 
 
@@ -120,7 +126,7 @@ def kernel(  # type: ignore[no-untyped-def]
         y += tl.load(bias + lines).to(tl.float32)[None, :]
     if ACTIVATION == SWIGLU:
         gate, up = tl.split(tl.reshape(y, (BLOCK_M, WIDTH, 2)))
-        result = gate * sigmoid(gate) * up
+        result = silu(gate, APPROXIMATE) * up
     else:
         result = activate(y, ACTIVATION, APPROXIMATE)
     store_tile(result, residual, out, tokens, first + tl.arange(0, WIDTH), rows, N, ADD)

@@ -8,27 +8,9 @@ and token g. The order of the inputs is free, so each of the four lanes takes 16
 import triton
 import triton.language as tl
 
+from compile.backends.kernels.overlap import wait
+from compile.backends.kernels.ptx import broadcast_half2, load, mma, mul_half2, widen_fp8
 from compile.backends.kernels.quantized import FP8, INT4, PLAIN, read_scale
-
-
-@triton.jit
-def _load(at):  # type: ignore[no-untyped-def]
-    """16 bytes, as four words."""
-    return tl.inline_asm_elementwise(
-        "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,l", [at.to(tl.int64)],
-        (tl.int32, tl.int32, tl.int32, tl.int32), True, 1,
-    )  # fmt: skip
-
-
-@triton.jit
-def _broadcast_half2(value):  # type: ignore[no-untyped-def]
-    """A word that holds the value twice, in FP16."""
-    return tl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $1, $1;", "=r,f", [value], tl.int32, True, 1)
-
-
-@triton.jit
-def _mul_half2(a, b):  # type: ignore[no-untyped-def]
-    return tl.inline_asm_elementwise("mul.rn.f16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
 
 
 @triton.jit
@@ -38,12 +20,7 @@ def _dequantize_four(words, scale, zero, STEP: tl.constexpr, KIND: tl.constexpr)
         first, second = words[2 * STEP], words[2 * STEP + 1]
     else:
         if KIND >= FP8:
-            # Each code's sign fills the byte above it. Of that, the mask 0xBF80 keeps the highest bit.
-            first, second = tl.inline_asm_elementwise(
-                "prmt.b32 $0, $2, 0, 0x9180; prmt.b32 $1, $2, 0, 0xB3A2;",
-                "=&r,=&r,r", [words[STEP]], (tl.int32, tl.int32), True, 1,
-            )  # fmt: skip
-            first, second = (first << 7) & -0x407F4080, (second << 7) & -0x407F4080
+            first, second = widen_fp8(words[STEP], False)
         else:
             word = (
                 (words[STEP // 4 * 2 + STEP % 2] >> (STEP // 2 % 2 * 4)) & 0x0F0F0F0F if KIND == INT4 else words[STEP]
@@ -53,18 +30,8 @@ def _dequantize_four(words, scale, zero, STEP: tl.constexpr, KIND: tl.constexpr)
                 " sub.rn.f16x2 $0, $0, $3; sub.rn.f16x2 $1, $1, $3;",
                 "=&r,=&r,r,r", [word, zero], (tl.int32, tl.int32), True, 1,
             )  # fmt: skip
-        first, second = _mul_half2(first, scale), _mul_half2(second, scale)
+        first, second = mul_half2(first, scale), mul_half2(second, scale)
     return first, second
-
-
-@triton.jit
-def _mma(sums, a0, a1, a2, a3, b0, b1):  # type: ignore[no-untyped-def]
-    return tl.inline_asm_elementwise(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9},"
-        " {$10, $11, $12, $13};",
-        "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", [a0, a1, a2, a3, b0, b1, sums[0], sums[1], sums[2], sums[3]],
-        (tl.float32, tl.float32, tl.float32, tl.float32), True, 1,
-    )  # fmt: skip
 
 
 @triton.jit
@@ -75,10 +42,10 @@ def _load_weights(  # type: ignore[no-untyped-def]
     if KIND != PLAIN:
         scale, zero = read_scale(scales, output, place * (K // ROW), place >= 0, K, KIND, GROUP)
         scale, zero = (
-            _broadcast_half2(scale * 256 if KIND >= FP8 else scale),
-            place if KIND >= FP8 else _broadcast_half2(zero + 1024),
+            broadcast_half2(scale * 256 if KIND >= FP8 else scale),
+            place if KIND >= FP8 else broadcast_half2(zero + 1024),
         )
-    return _load(weight + output * ROW + place), scale, zero
+    return load(weight + output * ROW + place, place >= 0), scale, zero
 
 
 @triton.jit
@@ -87,12 +54,12 @@ def _step(sums, upper, lower, x, gain, STEP: tl.constexpr, KIND: tl.constexpr, N
     a1, a3 = _dequantize_four(lower[0], lower[1], lower[2], STEP, KIND)
     if NORM:  # The norm's weight multiplies the matrix: on x, which is not yet normalized, it could overflow.
         a0, a1, a2, a3 = (
-            _mul_half2(a0, gain[0]),
-            _mul_half2(a1, gain[0]),
-            _mul_half2(a2, gain[1]),
-            _mul_half2(a3, gain[1]),
+            mul_half2(a0, gain[0]),
+            mul_half2(a1, gain[0]),
+            mul_half2(a2, gain[1]),
+            mul_half2(a3, gain[1]),
         )
-    return _mma(sums, a0, a1, a2, a3, x[0], x[1])
+    return mma(sums, a0, a1, a2, a3, x[0], x[1])
 
 
 @triton.jit
@@ -106,7 +73,7 @@ def _reduce_warps(sums, LANES: tl.constexpr):  # type: ignore[no-untyped-def]
 def products(  # type: ignore[no-untyped-def]
     x, weight, scales, norm, rows,
     N: tl.constexpr, K: tl.constexpr, ROW: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
-    NORM: tl.constexpr, GATED: tl.constexpr, LANES: tl.constexpr,
+    NORM: tl.constexpr, GATED: tl.constexpr, LANES: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """For 16 outputs and 8 tokens: the products, those of the up projection, and each token's sum of squares."""
     CHUNK: tl.constexpr = 8 if KIND == PLAIN else 16
@@ -123,18 +90,19 @@ def products(  # type: ignore[no-untyped-def]
         if GATED:
             ups = _load_weights(weight, scales, upper + N, place, K, ROW, KIND, GROUP)
             lower_ups = _load_weights(weight, scales, lower + N, place, K, ROW, KIND, GROUP)
+        wait(HOPPER and first == 0)
         for eight in tl.static_range(CHUNK * (K // ROW) // 8):
             inputs = place * (K // ROW) + 8 * eight
-            values = _load(x + token * K + inputs)
-            gains = _load(norm + inputs) if NORM else values
+            values = load(x + token * K + inputs, wanted < ROW)
+            gains = load(norm + inputs, inputs >= 0) if NORM else values
             for half in tl.static_range(2):
-                pair = tl.where(wanted < ROW, values[2 * half], 0), tl.where(wanted < ROW, values[2 * half + 1], 0)
+                pair = values[2 * half], values[2 * half + 1]
                 gain = gains[2 * half], gains[2 * half + 1]
                 y = _step(y, gates, lower_gates, pair, gain, 2 * eight + half, KIND, NORM)
                 if GATED:
                     up = _step(up, ups, lower_ups, pair, gain, 2 * eight + half, KIND, NORM)
                 if NORM:
-                    squares = _mma(squares, pair[0], pair[0], pair[1], pair[1], pair[0], pair[1])
+                    squares = mma(squares, pair[0], pair[0], pair[1], pair[1], pair[0], pair[1])
     diagonal = tl.where(2 * t == g, squares[0], tl.where(2 * t + 1 == g, squares[1], 0.0))
     by_token = tl.sum(tl.sum(tl.reshape(diagonal, (LANES, 8, 4)), 2), 0)
     return _reduce_warps(y, LANES), _reduce_warps(up, LANES), tl.reshape(by_token, (1, 4, 1, 2))

@@ -1,9 +1,6 @@
 """Attention over the paged KV cache, from the raw output of the QKV projection.
 
 These kernels also apply QK-norm and RoPE, and write the cache. Their work follows the tokens present, not the bucket.
-
-A slot of the cache has an entry for each head's key, then one for each value, in either layout of
-`runtime.device.operators`. FP8 is converted with integer operations, as an Orin has no FP8 instructions.
 """
 
 import math
@@ -16,61 +13,15 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
-from runtime.device import operators as layout
+from compile.backends.kernels import eager_options
+from compile.backends.kernels.kv_cache import read_entries, write_entry
+from compile.backends.kernels.overlap import begin, has_hopper, wait
+from compile.backends.kernels.paged_mma import attend_pages
+from compile.config.buckets import FEW_ROWS
 from runtime.package import columns
 
-SCALE_BYTES, PEAK_CODE = tl.constexpr(layout.SCALE_BYTES), tl.constexpr(layout.PEAK_CODE)
-SMALLEST_PEAK, EXPONENT = tl.constexpr(layout.SMALLEST_PEAK), tl.constexpr(layout.EXPONENT)
-
-
-@triton.jit
-def _fp8_to_fp16(codes):  # type: ignore[no-untyped-def]
-    """An E4M3 code is an FP16 with a shorter exponent. Returns its value divided by 256."""
-    return ((codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def _scales(cache, slots, entry, HEADS: tl.constexpr, D: tl.constexpr):  # type: ignore[no-untyped-def]
-    words = cache.to(tl.pointer_type(tl.float32))
-    return words + slots * (HEADS * (D + SCALE_BYTES) // 2) + HEADS * D // 2 + entry
-
-
-@triton.jit
-def write_entry(  # type: ignore[no-untyped-def]
-    cache, slot, entry, x, HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr
-):  # fmt: skip
-    """Stores x [WIDTH], and returns it in FP32 with the cache's rounding. A negative slot (padding) is skipped."""
-    dims = tl.arange(0, WIDTH)
-    valid = (slot >= 0) & (dims < D)
-    if cache.dtype.element_ty == tl.uint8:
-        exponent = tl.max(x.to(tl.int32, bitcast=True) & EXPONENT)  # On the bits, so that a NaN is not skipped.
-        scale = tl.maximum(exponent.to(tl.float32, bitcast=True), SMALLEST_PEAK) / PEAK_CODE
-        # With E4M3's bias, a code is the float32's leading bits, subnormals included. Ties round to even.
-        bits = (tl.abs(x) / scale * 2.0**-120).to(tl.int32, bitcast=True)
-        codes = (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20 & 127) | tl.where(x < 0, 128, 0)).to(tl.uint8)
-        tl.store(cache + slot * (2 * HEADS * (D + SCALE_BYTES)) + entry * D + dims, codes, valid)
-        tl.store(_scales(cache, slot, entry, HEADS, D), scale, slot >= 0)
-        x = _fp8_to_fp16(codes).to(tl.float32) * (256 * scale)
-    else:
-        tl.store(cache + (slot * 2 * HEADS + entry) * D + dims, x.to(cache.dtype.element_ty), valid)
-    return x
-
-
-@triton.jit
-def read_entries(  # type: ignore[no-untyped-def]
-    cache, slots, entry, wanted, dtype: tl.constexpr,
-    HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr,
-):  # fmt: skip
-    """A tile [slots, WIDTH], and each row's scale if the cache is FP8. With EDGE, rows that are not wanted are 0."""
-    SCALED: tl.constexpr = cache.dtype.element_ty == tl.uint8
-    dims = tl.arange(0, WIDTH)[None, :]
-    at = cache + slots[:, None] * (2 * HEADS * (D + SCALE_BYTES * SCALED)) + entry * D + dims
-    tile = tl.load(at, wanted[:, None] & (dims < D), 0) if EDGE or D != WIDTH else tl.load(at)
-    scales = 1.0
-    if SCALED:
-        tile, scales = _fp8_to_fp16(tile).to(dtype), 256 * tl.load(_scales(cache, slots, entry, HEADS, D), wanted, 0.0)
-    return tile, scales
-
+Tilings = tuple[list[int], list[int]]
+"""`launch`'s `prefill` and `decode`."""
 
 PAGE, CACHE_SLOT, TOKEN_COLUMNS = (
     tl.constexpr(columns.PAGE),
@@ -122,7 +73,7 @@ def _write_kv(  # type: ignore[no-untyped-def]
 def _attend_keys(  # type: ignore[no-untyped-def]
     acc, row_sum, row_max, q, last_key, cache, head, pages, start, stop, step,
     HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr,
-    SCALE: tl.constexpr, EDGE: tl.constexpr,
+    SCALE: tl.constexpr, EDGE: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
     """Online softmax over tiles of cached keys. With EDGE, a tile may cross `stop` or a row's `last_key`."""
     SCALED: tl.constexpr = cache.dtype.element_ty == tl.uint8
@@ -131,8 +82,8 @@ def _attend_keys(  # type: ignore[no-untyped-def]
         page = tl.load(pages + keys // PAGE, keys < stop, 0).to(tl.int64)
         slots = page * PAGE + keys % PAGE
         # Slots past the end hold another request's data, which may be NaN.
-        k, k_scales = read_entries(cache, slots, head, keys < stop, q.dtype, HEADS, D, WIDTH, EDGE)
-        v, v_scales = read_entries(cache, slots, HEADS + head, keys < stop, q.dtype, HEADS, D, WIDTH, EDGE)
+        k, k_scales = read_entries(cache, slots, head, keys < stop, q.dtype, HEADS, D, WIDTH, EDGE, NATIVE)
+        v, v_scales = read_entries(cache, slots, HEADS + head, keys < stop, q.dtype, HEADS, D, WIDTH, EDGE, NATIVE)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if SCALED:
             scores *= k_scales[None, :]
@@ -153,39 +104,66 @@ def _attend_keys(  # type: ignore[no-untyped-def]
 def decode_attention(  # type: ignore[no-untyped-def]
     qkv, norm, cos, sin, cache, tokens, sequences, splits, lses,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
-    NORM: tl.constexpr, EPS: tl.constexpr,
-    STRIDE: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
+    NORM: tl.constexpr, EPS: tl.constexpr, STRIDE: tl.constexpr, SCALE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, MIXED: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """Split-KV decoding. Tiles of cached keys go round-robin to all splits but the last, which has the new token."""
-    split, head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    members, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    cached = tl.load(sequences + token * STRIDE + LENGTH) - 1
-    q = _norm_and_rotate(qkv, norm, cos, sin, token, head, members, HEADS, GROUP, D, WIDTH, NORM, EPS)
-    acc = tl.zeros((ROWS, WIDTH), tl.float32)
-    if split == SPLITS - 1:
-        key, value = _write_kv(qkv, cache, tokens, q, token, head, members, HEADS, GROUP, D, WIDTH)
-        acc += value[None, :]
-        lse = tl.sum(q.to(tl.float32) * key[None, :], 1) * SCALE
+    """Split-KV decoding. Tiles of cached keys go round-robin to all splits but the last, which has the new token.
+
+    Tiles of one page go to `paged_mma`. In a MIXED step, this takes the sequences that have one token.
+    """
+    begin(HOPPER)
+    head, split, n = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    members, dims, row, token = tl.arange(0, ROWS), tl.arange(0, WIDTH), sequences + n * STRIDE, n
+    cached, first = tl.load(row + LENGTH) - 1, (n * HEADS + head) * GROUP * SPLITS + split
+    if MIXED:
+        token = tl.load(row + START)
+        if tl.load(row + COUNT) != 1:
+            return
+    if (KEYS == PAGE) & (split < SPLITS - 1):
+        if KEYS == PAGE:
+            attend_pages(
+                qkv + (token * HEADS * (GROUP + 2) + head * GROUP) * D, norm + head * GROUP * D, cos + token * (D // 2),
+                sin + token * (D // 2), cache, head, row + PAGES, split, cached, splits + first * D, lses + first,
+                HEADS, GROUP, D, NORM, EPS, SCALE, SPLITS, HOPPER,
+            )  # fmt: skip
     else:
-        acc, row_sum, row_max = _attend_keys(
-            acc, tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), -1e30, tl.float32), q, members * 0 + cached - 1,
-            cache, head, sequences + token * STRIDE + PAGES, split * KEYS, cached, (SPLITS - 1) * KEYS,
-            HEADS, D, WIDTH, KEYS, SCALE, True,
-        )  # fmt: skip
-        row_sum = tl.where(row_sum == 0, 1.0, row_sum)
-        acc, lse = acc / row_sum[:, None], row_max + tl.log2(row_sum)
-    at = ((token * HEADS + head) * GROUP + members) * SPLITS + split
-    tl.store(lses + at, lse, members < GROUP)
-    tl.store(splits + at[:, None] * WIDTH + dims[None, :], acc, members[:, None] < GROUP)
+        wait(HOPPER)
+        q = _norm_and_rotate(qkv, norm, cos, sin, token, head, members, HEADS, GROUP, D, WIDTH, NORM, EPS)
+        acc, lse = tl.zeros((ROWS, WIDTH), tl.float32), tl.full((ROWS,), -1e30, tl.float32)
+        if (KEYS == PAGE) | (split == SPLITS - 1):
+            key, value = _write_kv(qkv, cache, tokens, q, token, head, members, HEADS, GROUP, D, WIDTH)
+            acc += value[None, :]
+            lse = tl.sum(q.to(tl.float32) * key[None, :], 1) * SCALE
+        elif KEYS != PAGE:
+            acc, row_sum, row_max = _attend_keys(
+                acc, tl.zeros((ROWS,), tl.float32), lse, q, members * 0 + cached - 1, cache, head, row + PAGES,
+                split * KEYS, cached, (SPLITS - 1) * KEYS, HEADS, D, WIDTH, KEYS, SCALE, True, HOPPER,
+            )  # fmt: skip
+            row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+            acc, lse = acc / row_sum[:, None], row_max + tl.log2(row_sum)
+        at = first + members * SPLITS
+        tl.store(lses + at, lse, members < GROUP)
+        tl.store(splits + at[:, None] * WIDTH + dims[None, :], acc, members[:, None] < GROUP)
 
 
 @triton.jit
-def merge_splits(splits, lses, out, D: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr):  # type: ignore[no-untyped-def]
-    at, dims = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, WIDTH)
-    values, lse = tl.load(splits + at[:, None] * WIDTH + dims[None, :]), tl.load(lses + at[:, None])
+def merge_splits(  # type: ignore[no-untyped-def]
+    splits, lses, sequences, out, QUERIES: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
+    SPLITS: tl.constexpr, DIMS: tl.constexpr, MIXED: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    """A program takes DIMS of a query head's dimensions."""
+    begin(HOPPER)
+    head, dims, n = tl.program_id(0), tl.program_id(1) * DIMS + tl.arange(0, DIMS), tl.program_id(2)
+    at, token = (n * QUERIES + head) * SPLITS + tl.arange(0, SPLITS), n
+    if MIXED:
+        token = tl.load(sequences + n * STRIDE + START)
+        if tl.load(sequences + n * STRIDE + COUNT) != 1:
+            return
+    wait(HOPPER)
+    values, lse = tl.load(splits + at[:, None] * WIDTH + dims[None, :]), tl.load(lses + at)
     weights = tl.exp2(lse - tl.max(lse))
-    merged = tl.sum(values * weights, 0) / tl.sum(weights)
-    tl.store(out + tl.program_id(0) * D + dims, merged.to(out.dtype.element_ty), dims < D)
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (token * QUERIES + head) * D + dims, merged.to(out.dtype.element_ty), dims < D)
 
 
 @triton.jit
@@ -207,10 +185,18 @@ def prefill_attention(  # type: ignore[no-untyped-def]
     queries, cache, sequences, out, size,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
     SCALE: tl.constexpr, BATCH: tl.constexpr, SEARCH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    SINGLES: tl.constexpr, NATIVE: tl.constexpr, REGISTERS: tl.constexpr,
 ):  # fmt: skip
-    """Chunked prefill, with any number of new tokens a sequence. A tile's rows are tokens × one KV head's queries."""
+    """Chunked prefill. A tile's rows are tokens × one KV head's queries. It leaves out sequences of one token, unless
+    it takes SINGLES too.
+    """
     span: tl.constexpr = ROWS // GROUP
-    head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)  # The last rows take longest.
+    # A prompt's last rows take longest, so they go first.
+    head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
+    if SINGLES:  # They lie first and are bound by memory, so they take turns with the prompts, which are not.
+        tile = tl.where(
+            tl.program_id(1) % 2 == 0, tl.num_programs(1) - 1 - tl.program_id(1) // 2, tl.program_id(1) // 2
+        )
     # Sequence n's tiles begin at START // span + n, which leaves enough for every sequence.
     every = tl.arange(0, SEARCH)
     firsts = tl.load(sequences + every * STRIDE + START, every < BATCH, 0) // span + every
@@ -218,6 +204,8 @@ def prefill_attention(  # type: ignore[no-untyped-def]
     row = sequences + n * STRIDE
     start, count, length = tl.load(row + START), tl.load(row + COUNT), tl.load(row + LENGTH)
     first = (tile - start // span - n) * span
+    if (n < BATCH - 1) & ((first >= count) | ((count == 1) & (not SINGLES))):
+        return
     members, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     own = first + members // GROUP
     at = (((start + own) * HEADS + head) * GROUP + members % GROUP)[:, None] * D + dims
@@ -231,11 +219,13 @@ def prefill_attention(  # type: ignore[no-untyped-def]
     acc, row_sum = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS,), tl.float32)
     row_max, pages, last_key = tl.full((ROWS,), -1e30, tl.float32), row + PAGES, cached + own
     acc, row_sum, row_max = _attend_keys(
-        acc, row_sum, row_max, q, last_key, cache, head, pages, 0, full_end, KEYS, HEADS, D, WIDTH, KEYS, SCALE, False
-    )
+        acc, row_sum, row_max, q, last_key, cache, head, pages, 0, full_end, KEYS,
+        HEADS, D, WIDTH, KEYS, SCALE, False, NATIVE,
+    )  # fmt: skip
     acc, row_sum, row_max = _attend_keys(
-        acc, row_sum, row_max, q, last_key, cache, head, pages, full_end, stop, KEYS, HEADS, D, WIDTH, KEYS, SCALE, True
-    )
+        acc, row_sum, row_max, q, last_key, cache, head, pages, full_end, stop, KEYS,
+        HEADS, D, WIDTH, KEYS, SCALE, True, NATIVE,
+    )  # fmt: skip
     attended = tl.where(valid, acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None], 0.0)
     last = tl.where(n == BATCH - 1, size - start, count)  # The last sequence also zeroes the padding.
     tl.store(out + at, attended.to(q.dtype), inside & (own[:, None] < last))
@@ -243,39 +233,77 @@ def prefill_attention(  # type: ignore[no-untyped-def]
 
 def launch(
     wrap: Callable[[Any], Any], qkv: Tensor, norm: Tensor | None, eps: float, cos: Tensor, sin: Tensor, cache: Tensor,
-    tokens: Tensor, sequences: Tensor, splits: int, tiling: list[int],
+    tokens: Tensor, sequences: Tensor, prefill: list[int], decode: list[int],
 ) -> Tensor:  # fmt: skip
-    """Nonzero `splits` select the decode kernel. `tiling` is a tile's rows and keys, the warps and the stages."""
-    rows, keys, warps, stages = tiling
-    size, heads, width = qkv.shape[0], cache.shape[2], 2 * cos.shape[1]
+    """`prefill` is a tile's rows and keys, the warps, the stages, and a thread's most registers or 0. `decode` is the
+    splits, a tile's keys, the warps and the stages. Either may be empty. With both, each takes its own sequences.
+    """
+    size, batch, heads, width = qkv.shape[0], sequences.shape[0], cache.shape[2], 2 * cos.shape[1]
     group, padded = qkv.shape[1] // (heads * width) - 2, max(16, triton.next_power_of_2(width))
     shape = {"HEADS": heads, "GROUP": group, "D": width, "WIDTH": padded}
-    tile = {"STRIDE": sequences.shape[1], "SCALE": math.log2(math.e) / math.sqrt(width), "KEYS": keys}
-    tile |= {"num_warps": warps, "num_stages": stages}
+    table = {"STRIDE": sequences.shape[1], "SCALE": math.log2(math.e) / math.sqrt(width)}
     rotary = {"NORM": norm is not None, "EPS": eps}
     inputs = (qkv, qkv if norm is None else norm, cos, sin, cache, tokens)
     members = triton.next_power_of_2(group + 1)
     out = torch.empty((size, heads * group * width), dtype=qkv.dtype, device=qkv.device)
-    if splits:
-        values = torch.empty((size, heads * group, splits, padded), dtype=torch.float32, device=qkv.device)
-        lses = torch.empty((size, heads * group, splits), dtype=torch.float32, device=qkv.device)
-        wrap(decode_attention)[splits, heads, size](
-            *inputs, sequences, values, lses, **shape, **rotary, **tile, ROWS=max(rows, members), SPLITS=splits
-        )
-        wrap(merge_splits)[(size * heads * group,)](values, lses, out, D=width, WIDTH=padded, SPLITS=splits)
-        return out
-    queries, batch = torch.empty_like(out), sequences.shape[0]
-    wrap(write_kv_cache)[size, heads](*inputs, queries, **shape, **rotary, ROWS=members, num_warps=1)
-    wrap(prefill_attention)[heads, size // (rows // group) + batch](
-        queries, cache, sequences, out, size, **shape, **tile,
-        BATCH=batch, SEARCH=max(2, triton.next_power_of_2(batch)), ROWS=rows,
-    )  # fmt: skip
+    if prefill:
+        rows, keys, warps, stages, registers = prefill
+        queries = torch.empty_like(out)
+        wrap(write_kv_cache)[size, heads](*inputs, queries, **shape, **rotary, ROWS=members, num_warps=1)
+        kernel = wrap(prefill_attention)
+        kernel[heads, size // (rows // group) + batch](
+            queries, cache, sequences, out, size, **shape, **table, BATCH=batch,
+            SEARCH=max(2, triton.next_power_of_2(batch)), ROWS=rows, KEYS=keys, SINGLES=not decode,
+            NATIVE=has_hopper(qkv), REGISTERS=registers, num_warps=warps, num_stages=stages,
+            **eager_options(kernel, maxnreg=registers),
+        )  # fmt: skip
+    if decode:
+        splits, keys, warps, stages = decode
+        mode = {"SPLITS": splits, "MIXED": bool(prefill), "HOPPER": has_hopper(qkv)}
+        values = torch.empty((batch, heads * group, splits, padded), dtype=torch.float32, device=qkv.device)
+        lses = torch.empty((batch, heads * group, splits), dtype=torch.float32, device=qkv.device)
+        wrap(decode_attention)[heads, splits, batch](
+            *inputs, sequences, values, lses, **shape, **rotary, **table, **mode,
+            ROWS=members if keys == columns.PAGE else max(16, members), KEYS=keys, num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+        dims = min(padded, max(16, 1024 // splits))
+        wrap(merge_splits)[heads * group, padded // dims, batch](
+            values, lses, sequences, out, QUERIES=heads * group, D=width, WIDTH=padded, STRIDE=sequences.shape[1],
+            DIMS=dims, **mode, num_warps=1,
+        )  # fmt: skip
     return out
 
 
 @triton_op("stillframe::paged", mutates_args=("cache",))
 def paged(
     qkv: Tensor, norm: Tensor | None, eps: float, cos: Tensor, sin: Tensor, cache: Tensor, tokens: Tensor,
-    sequences: Tensor, splits: int, tiling: list[int],
+    sequences: Tensor, prefill: list[int], decode: list[int],
 ) -> Tensor:  # fmt: skip
-    return launch(wrap_triton, qkv, norm, eps, cos, sin, cache, tokens, sequences, splits, tiling)
+    return launch(wrap_triton, qkv, norm, eps, cos, sin, cache, tokens, sequences, prefill, decode)
+
+
+def tilings(qkv: Tensor, cache: Tensor, width: int, batch: int, decodes: bool, multiprocessors: int) -> list[Tilings]:
+    """The candidates for autotuning. The last one runs on every supported GPU and version of Triton."""
+    heads, fp8, wide = cache.shape[2], cache.dtype == torch.uint8, qkv.dtype == torch.float32
+    group = qkv.shape[1] // (heads * width) - 2
+
+    def splits(programs: int, most: int) -> int:
+        """Enough to give every multiprocessor so many programs."""
+        return min(most, 1 << (programs * multiprocessors // (heads * batch) | 2).bit_length() - 1)
+
+    decode = [splits(4, 16), *([32, 4, 2] if wide else [64, 4, 3])]
+    # A lane of `paged_mma` reads 16 aligned bytes at a time, and a slot of FP8 has two scales for each head.
+    if (
+        qkv.dtype == torch.float16
+        and group <= 8
+        and width in ((128,) if fp8 else (64, 128))
+        and not (fp8 and heads % 2)
+    ):
+        decode = [max(splits(12, 32), 4), columns.PAGE, 1, 1]
+    if decodes:
+        return [([], decode)]
+    if wide:
+        return [([32, 32, 4, 2, 0], [])]
+    # In a large batch, fewer registers let more programs read the cache at once. An FP8 cache prefers `paged_mma`.
+    large: list[Tilings] = [([64, 32, 4, 3, 128], []), ([64, 64, 4, 2, 168], decode)]
+    return [*(large if batch > FEW_ROWS else ()), ([64, 64, 4, 3, 0], [])]

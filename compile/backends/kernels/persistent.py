@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
-from compile.backends.kernels.matmul import ACTIVATIONS, SWIGLU, activate, place_tile, sigmoid, store_tile
+from compile.backends.kernels.matmul import ACTIVATIONS, SWIGLU, activate, place_tile, silu, store_tile
 
 # Up to this many rows beyond the last whole tile get narrow tiles of their own, in place of a row of wide ones.
 TAIL = tl.constexpr(16)
@@ -63,7 +63,7 @@ def _multiply_tiles(  # type: ignore[no-untyped-def]
             left = _finish(left, bias, outputs, N, BIAS, ACTIVATION, APPROXIMATE)
             if ACTIVATION == SWIGLU:
                 up = _finish(right, bias + N, outputs, N, BIAS, ACTIVATION, APPROXIMATE)
-                store_tile(left * sigmoid(left) * up, residual, out, tokens, outputs, rows, N, ADD)
+                store_tile(silu(left, APPROXIMATE) * up, residual, out, tokens, outputs, rows, N, ADD)
             else:
                 store_tile(left, residual, out, tokens, outputs, rows, N, ADD)
                 right = _finish(right, bias, outputs + HALF, N, BIAS, ACTIVATION, APPROXIMATE)
@@ -89,6 +89,15 @@ def persistent_kernel(  # type: ignore[no-untyped-def]
     )  # fmt: skip
 
 
+def has_tma() -> bool:
+    return torch.cuda.get_device_capability()[0] == 9 and torch.__version__ >= "2.11"
+
+
+def allow_descriptors() -> None:
+    """Each program writes its TMA descriptors to scratch memory."""
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+
+
 def launch(
     function: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None,
     tiling: list[int],
@@ -96,8 +105,7 @@ def launch(
     block_m, block_n, block_k, warps, stages, programs = tiling
     (rows, k), n = x.shape, weight.shape[0] // (2 if activation == "swiglu" else 1)
     out = torch.empty((rows, n), dtype=x.dtype, device=x.device)
-    # Each program writes its TMA descriptors to scratch memory.
-    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+    allow_descriptors()
     function[(programs,)](
         x, weight, x if bias is None else bias, x if residual is None else residual, out, rows, N=n, K=k,
         BIAS=bias is not None, ACTIVATION=ACTIVATIONS.index(activation), ADD=residual is not None,
@@ -116,7 +124,6 @@ def matmul(
 
 def tilings(x: Tensor, multiprocessors: int) -> list[list[int]]:
     """The candidates for autotuning, if this GPU has TMA and x's rows are aligned for it."""
-    has_tma = torch.cuda.get_device_capability()[0] == 9 and torch.__version__ >= "2.11"
-    if not has_tma or x.dtype == torch.float32 or x.shape[1] % 8 or x.shape[0] <= 128:
+    if not has_tma() or x.dtype == torch.float32 or x.shape[1] % 8 or x.shape[0] <= 128:
         return []
     return [[*tiling, each * multiprocessors] for *tiling, each in _TILINGS]

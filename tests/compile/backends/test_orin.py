@@ -1,13 +1,12 @@
 """Runs full-size models' blocks on shapes alone, and compiles each of our kernels that they launch for an Orin.
 
-On a board, autotuning skips a tiling that does not fit. Here every kernel takes the last, which must.
+On a board, autotuning skips a tiling that does not fit. The last must, and so do the first for integer weights.
 """
 
 import pytest
-import torch
 
-from compile.backends import gpu, triton_operators
-from compile.backends.kernels import flash, linear, matmul, paged, quantized, rowwise, sampler
+from compile.backends import gpu
+from compile.backends.kernels import flash, gemv, int_matmul, linear, matmul, paged, quantized, rowwise, sampler
 from compile.config.buckets import generation_buckets, scoring_buckets
 from compile.config.overrides import read_settings
 from compile.graph.blocks import empty, spec_of
@@ -17,6 +16,7 @@ from compile.models.programs import record_programs
 from compile.weights import random
 from compile.weights.description import describe
 from compile.weights.quantization import apply_quantization, choose_quantization
+from tests.support.gpu import pretend_orin, skip_autotuning
 from tests.support.triton_interpreter import ForOrin
 
 
@@ -29,17 +29,9 @@ def compiled(monkeypatch):
         names.add(f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}")
         return ForOrin(kernel)
 
-    for module in (flash, linear, matmul, paged, quantized, rowwise, sampler):
+    for module in (flash, gemv, int_matmul, linear, matmul, paged, quantized, rowwise, sampler):
         monkeypatch.setattr(module, "wrap_triton", for_orin)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 7))
-    monkeypatch.setattr(gpu, "multiprocessors", lambda: 8)
-    monkeypatch.setattr(gpu, "_fastest_attention", lambda kernels, *_: ([*kernels.values()][-1], ""))
-    monkeypatch.setattr(gpu, "_fastest_tiling", lambda layer: layer.tilings()[-1])
-    monkeypatch.setattr(
-        triton_operators,
-        "_fastest_tiling",
-        lambda product, x, *_: matmul.tilings(x.shape[0], product.kind, product.group, getattr(torch, x.dtype))[-1],
-    )
+    pretend_orin(monkeypatch)
     return names
 
 
@@ -58,26 +50,34 @@ def blocks_of(arguments, folder):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("arguments", "place", "expected"),
     [
         (
             "model=qwen3-vl-2b shapes.cameras=1",
+            -1,
             {"flash.kernel", "matmul.kernel", "linear.one_row", "rowwise.splice_kernel"},
         ),
         (
             "model=qwen3-vl-2b workload=chat",
+            -1,
             {"linear.few_rows", "paged.decode_attention", "paged.prefill_attention", "sampler.sample_tokens"},
         ),
         pytest.param(
-            "model=qwen3-0.6b-gptq-int4 workload=chat", {"quantized.int_matmul_kernel"}, marks=pytest.mark.slow
+            "model=qwen3-0.6b-gptq-int4 workload=chat",
+            0,
+            {"int_matmul.int_matmul_kernel", "gemv.one_token"},
+            marks=pytest.mark.slow,
         ),
     ],
 )
-def test_every_kernel_compiles_within_an_orins_shared_memory(compiled, tmp_path, arguments, expected):
+def test_every_kernel_compiles_within_an_orins_shared_memory(
+    compiled, tmp_path, monkeypatch, arguments, place, expected
+):
+    skip_autotuning(monkeypatch, place)
     for block in blocks_of(arguments, tmp_path):
         inputs = [empty(spec, "meta") for spec in block.uses[-1]]
         found, defined = (
-            block.function(ops)(*inputs) for ops in (triton_operators.TritonOperators(block), Operators())
+            block.function(ops)(*inputs) for ops in (gpu.GpuOperators(block, libraries=False), Operators())
         )
         assert [*map(spec_of, found)] == [*map(spec_of, defined)]
     assert expected <= compiled

@@ -1,12 +1,14 @@
 """The `triton` backend: no block calls a library, and what is recorded replays to the same bits."""
 
 import itertools
+import re
 from unittest import mock
 
 import pytest
 import torch
 
-from compile.backends import recording, triton
+from compile.backends import gpu, recording, triton
+from compile.backends.kernels import gemv, linear, overlap, paged
 from compile.backends.lowering import record_blocks
 from compile.config.overrides import read_settings
 from compile.graph.blocks import empty, spec_of
@@ -17,7 +19,7 @@ from runtime.device.backends import triton as loader
 from runtime.device.torch_device import TorchDevice
 from runtime.package.manifest import Call
 from tests.support import tiny
-from tests.support.gpu import require_backends
+from tests.support.gpu import pretend_orin, require_backends, skip_autotuning
 
 LIBRARY_CALLS = (
     "aten.linear",
@@ -49,17 +51,26 @@ def blocks_of(geometry, folder, *keys):
     ids=["score", "smolvlm", "quantized chat", "split score", "split chat"],
 )
 def test_no_block_calls_a_library(tmp_path, monkeypatch, geometry, keys, prefix):
-    gpu = pytest.importorskip("compile.backends.gpu")
-    from compile.backends import triton_operators
-
-    monkeypatch.setattr(gpu, "multiprocessors", lambda: 8)
-    monkeypatch.setattr(gpu, "_fastest_tiling", lambda layer: layer.tilings()[-1])
-    monkeypatch.setattr(gpu, "_fastest_attention", lambda kernels, *_: ([*kernels.values()][-1], ""))
-    monkeypatch.setattr(triton_operators, "_fastest_tiling", lambda *_: [64, 64, 32, 4, 3])
+    pretend_orin(monkeypatch)
+    skip_autotuning(monkeypatch, 0)
     for name, block in blocks_of(geometry, tmp_path, *keys).items():
         if name.startswith(prefix):
-            graph = block.export("cpu", triton_operators.TritonOperators(block)).graph
+            graph = block.export("cpu", gpu.GpuOperators(block, libraries=False)).graph
             assert not [node for node in graph.nodes if any(call in str(node.target) for call in LIBRARY_CALLS)], name
+
+
+def test_a_matrix_that_a_block_takes_twice_is_tuned_for_its_many_rows(tmp_path, monkeypatch):
+    """The last layer's keys are for every token, and its queries for 64."""
+    timed = {}
+    pretend_orin(monkeypatch)
+    skip_autotuning(monkeypatch, -1)
+    monkeypatch.setattr(
+        "compile.backends.tuning.fastest_product",
+        lambda _, found: timed.update({found[0].matrix.weight.shape: found}) or (None, ""),
+    )
+    block = blocks_of(tiny.TEXT, tmp_path, "quantize=int8")["text_finish-2"]
+    gpu.GpuOperators(block, libraries=False)
+    assert len(timed[block.owner.layers[-1].qkv.codes.shape][0].x) == block.rows > 64
 
 
 def launch_of(*values):
@@ -112,29 +123,22 @@ def test_a_librarys_kernel_or_a_copy_fails_the_recording():
             recording.LaunchRecorder([]).record(run, [x])
 
 
-@pytest.mark.gpu
-def test_a_programmatic_dependency_is_recorded():
-    if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("Programmatic dependent launch needs SM 9.0.")
-    from compile.backends.kernels import matmul
+def test_only_kernels_that_wait_by_themselves_overlap_and_none_overlaps_a_kernel_that_does_not():
+    names = [
+        "one_token_0",
+        "decode_attention_1",
+        "triton_poi_fused_index_select_2",
+        "one_row_3",
+        "one_token_4",
+        "kernel_5",
+    ]
+    launches = [loader.Launch(name, (1, 1, 1), (32, 1, 1), 0, [], {}) for name in names]
+    recording.overlap_launches(launches)
+    overlaps = {driver.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: (1,)}
+    assert [launch.attributes for launch in launches] == [overlaps, overlaps, {}, {}, overlaps, {}]
 
-    cubins = []
 
-    class Overlapping:
-        def __getitem__(self, grid):
-            return lambda *given, **named: cubins.append(
-                matmul.kernel[grid](*given, **named, launch_pdl=True).asm["cubin"]
-            )
-
-    def run(inputs):
-        return [
-            matmul.launch(Overlapping(), *inputs, None, "plain", 1, None, "none", None, [64, 64, 32, 4, 3])
-            for _ in "ab"
-        ]
-
-    run(inputs := [torch.randn(64, 64, device="cuda") for _ in "xw"])
-    first, second = recording.LaunchRecorder(cubins).record(run, inputs).launches
-    assert (first.attributes, second.attributes) == (
-        {},
-        {driver.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: (1,)},
-    )
+def test_every_kernel_that_may_overlap_is_one_that_waits():
+    kernels = {name: kernel for module in (gemv, linear, paged) for name, kernel in vars(module).items()}
+    for name in overlap.KERNELS:
+        assert "begin(HOPPER)" in kernels[name].src and re.search(r"(wait|products)\(.*HOPPER\)", kernels[name].src)

@@ -61,7 +61,7 @@ def test_kernels_outlive_an_edit_that_cannot_change_them(survivors, file, change
     [
         ("compile/backends/inductor.py", STATEMENT),
         ("compile/backends/gpu.py", STATEMENT),
-        ("compile/backends/kernels/mma.py", ("mul.rn", "mul.rz")),
+        ("compile/backends/kernels/ptx.py", ("mul.rn", "mul.rz")),
         ("compile/backends/cpu/few_rows.h", CPP_CODE),
         ("compile/backends/cpu/operators.h", ('"O3,', '"//O3,')),
         ("compile/graph/operators.py", ("-1e30", "-1e20")),
@@ -87,8 +87,9 @@ def test_an_edit_to_a_backend_that_auto_prefers_gives_it_another_try(survivors):
 
 
 def test_the_key_names_every_module_of_the_runtime_that_a_kernels_code_draws_on():
-    folders = ["graph/*.py", "backends/*/*.py", "backends/gpu.py", "backends/t*_operators.py", "models/text.py"]
-    folders += ["backends/tensorrt.py", "backends/triton.py", "backends/recording.py"]
+    folders = ["graph/*.py", "backends/*/*.py", "backends/t*_operators.py", "models/text.py"]
+    names = ("attention", "gpu", "linear_layers", "products", "recording", "tensorrt", "triton", "tuning")
+    folders += [f"backends/{name}.py" for name in names]
     files = [path for pattern in folders for path in keys.SOURCE_ROOT.glob(f"compile/{pattern}")]
     imported = {name for path in files for name in keys._imports(path) if name.startswith("runtime")}
     assert imported - {"runtime.errors", "runtime.package.manifest"} == set(keys.COMPILED_IN)

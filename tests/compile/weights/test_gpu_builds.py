@@ -12,7 +12,7 @@ from runtime import Engine
 from runtime.frontend.reranking import SYSTEM
 from tests.support import quantized, tiny
 from tests.support.adapters import train
-from tests.support.gpu import require_backends
+from tests.support.gpu import require_backends, skip_autotuning
 from tests.support.quantized import FP8, MIXED, fp8, fp8_by_row, mixed, write_quantized
 from tests.support.reference import TextTransformers, user
 
@@ -30,7 +30,7 @@ def keys(request):
 
 @pytest.fixture(autouse=True)
 def _heads_in_slices(monkeypatch):
-    monkeypatch.setattr("compile.backends.gpu._MAX_DEQUANTIZED", 2**16)
+    monkeypatch.setattr("compile.backends.linear_layers._MAX_DEQUANTIZED", 2**16)
     monkeypatch.setattr("compile.weights.matrices.SLICE", 2**16)
 
 
@@ -40,7 +40,7 @@ def test_a_quantized_checkpoint_generates_as_dequantized(original, keys, tmp_pat
         "compile.weights.quantization._activations", lambda *_: ""
     )  # As on a GPU with no FP8 arithmetic.
     # Timing every tiling for each of these matrices takes minutes, and test_linear.py checks them all.
-    monkeypatch.setattr("compile.backends.gpu._fastest_tiling", lambda layer: layer.tilings()[-1])
+    skip_autotuning(monkeypatch, 0)
     source, dequantized = write_quantized(
         original, tmp_path, declared, write, head=lambda weight: write("lm_head", weight)
     )
@@ -74,14 +74,7 @@ def test_quantize_verifies_with_a_quantized_head_as_the_embedding_at_its_cost_on
 def build_scorer(tmp_path, monkeypatch):
     """Builds a `score` package on `triton`, with cached kernels where there are any, and no tiling timed."""
     require_backends("triton")
-    from compile.backends import gpu
-    from compile.backends.kernels import matmul
-
-    tilings = matmul.tilings
-    monkeypatch.setattr(matmul, "tilings", lambda *given: tilings(*given)[-1:])
-    monkeypatch.setattr(gpu, "_fastest_tiling", lambda layer: layer.tilings()[-1])
-    monkeypatch.setattr("compile.backends.kernels.persistent.tilings", lambda *_: [])
-    monkeypatch.setattr(gpu, "TILINGS", gpu.TILINGS[-1:])
+    skip_autotuning(monkeypatch, -1)
     keys = ("device=cuda", "dtype=float16", "backend=triton", "shapes.text_tokens=384")
     return lambda source: tiny.build_inline(source, tmp_path / "package", *keys, reuse=True).folder
 

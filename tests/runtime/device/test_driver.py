@@ -104,7 +104,6 @@ def test_every_structure_has_the_layout_that_cuda_h_gives_it(header, tmp_path):
         binding.LaunchAttribute: "CUlaunchAttribute",
         binding.LaunchConfig: "CUlaunchConfig",
         binding.KernelNodeParams: "CUDA_KERNEL_NODE_PARAMS_v2",
-        binding.GraphEdgeData: "CUgraphEdgeData",
         binding.DevResource: "CUdevResource",
     }
     theirs = {"grid": "gridDimX", "block": "blockDimX", "smCount": "sm.smCount", "header": "type", "rest": None}

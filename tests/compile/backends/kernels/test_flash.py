@@ -32,6 +32,12 @@ def test_vision_tokens_see_the_real_patches_and_no_padding(attend, tokens, lengt
     torch.testing.assert_close(attend(qkv, heads, mask, False, [32, 16, 4, 2, 0]), expected)
 
 
+def test_each_picture_of_a_pair_sees_itself_alone(attend):
+    qkv = random_values(80, [2, 2, 2], 16).view(2, 40, 6, 16)
+    expected = [Operators().attend_all(*picture.split(2, 1), None) for picture in qkv]
+    torch.testing.assert_close(attend(qkv, [2, 2, 2], [], False, [32, 16, 4, 2, 0]), torch.stack(expected))
+
+
 @pytest.mark.parametrize("tiling", [[32, 16, 4, 2, 0], [16, 32, 4, 2, 0]])
 def test_text_tokens_see_those_before_them_through_shared_key_heads(attend, tiling):
     heads = [4, 2, 2]

@@ -4,34 +4,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from compile.config.plan import Scheme
-from compile.weights.matrices import Codes, IntMatrix
 from tests.support import triton_interpreter
+from tests.support.layers import matrix
 
 matmul = pytest.importorskip("compile.backends.kernels.matmul")
 
 SMALL = [16, 32, 32, 4, 2]
-
-
-def quantized(kind, group, outputs, inputs):
-    """Its codes, its scales, and the values that they stand for."""
-    if kind == "fp8":
-        codes = (torch.randn(outputs, inputs) * 50).to(torch.float8_e4m3fn)
-        scales = torch.rand(outputs // 128, inputs // 128) / 500
-        return (
-            codes.view(torch.uint8),
-            scales,
-            codes.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1),
-        )
-    if kind == "fp8_rows":
-        codes, scales = (torch.randn(outputs, inputs) * 50).to(torch.float8_e4m3fn), torch.rand(outputs, 1) / 500
-        return codes.view(torch.uint8), scales, codes.float() * scales
-    bits = int(kind[-1])
-    codes, zeros = (torch.randint(2**bits, (outputs, n)) for n in (inputs, inputs // group))
-    scales = (torch.rand(zeros.shape) / 2**bits / 4).half().float()
-    values = (codes - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
-    matrix = IntMatrix(inputs, [outputs], Scheme("gptq", bits, group))
-    return *matrix.encode(Codes(codes.byte(), scales, zeros.int())).values(), values
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(16, 32, 64), (150, 40, 72), (1, 80, 20)])
@@ -65,7 +43,7 @@ def test_the_persistent_kernel_covers_whole_tiles_overhangs_and_a_tail(run, rows
     ("kind", "group"), [("int8", 128), ("int4", 32), ("int4", 128), ("fp8", 128), ("fp8_rows", 64)]
 )
 def test_quantized_weights_multiply_as_their_values_do(run, kind, group):
-    codes, scales, values = quantized(kind, group, 256, 256)
+    (codes, scales, *_), values = matrix(kind, group, 256, 256, torch.float16)
     x = torch.randn(40, 256)
     gate, up = functional.linear(x, values).chunk(2, 1)
     tiling = matmul.tilings(40, kind, group, torch.float16)[0]
@@ -77,6 +55,6 @@ def test_quantized_weights_multiply_as_their_values_do(run, kind, group):
 @pytest.mark.parametrize("kind", ["plain", "int8", "int4", "fp8"])
 def test_the_last_tiling_compiles_for_an_orin_within_its_shared_memory(kind):
     x, group = torch.empty(256, 256, dtype=torch.float16), 1 if kind == "plain" else 128
-    weight, scales = (x, None) if kind == "plain" else quantized(kind, group, 256, 256)[:2]
+    weight, scales = matrix(kind, group, 256, 256, x.dtype)[0][:2]
     for_orin, tiling = triton_interpreter.ForOrin(matmul.kernel), matmul.tilings(256, kind, group, x.dtype)[-1]
     assert matmul.launch(for_orin, x, weight, scales, kind, group, x[0], "swiglu", x, tiling).shape == (256, 128)

@@ -1,12 +1,14 @@
 """Paged attention, in Triton and as the runtime's operator, against plain attention over each whole sequence."""
 
+import copy
+
 import pytest
 import torch
 
 from compile.graph.operators import Operators, Rotary, Step
 from runtime.device.operators import decode, encode
 from runtime.package import columns as at
-from tests.support.triton_interpreter import ForOrin, attend_paged
+from tests.support.triton_interpreter import ForOrin, attend_paged, runner
 
 paged = pytest.importorskip("compile.backends.kernels.paged")
 PAGES = 40
@@ -60,8 +62,26 @@ def make_step(name, heads, kv_heads, width, normed, dtype=torch.float32, fp8=Fal
 @pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
 def test_the_kernels_write_the_cache_and_read_only_their_own_tokens(run, name, geometry, fp8):
     inputs, expected = make_step(name, *geometry, fp8=fp8)
-    out, cache = run(attend_paged, *inputs, 4 * (name == "decode"), [16, 32, 4, 2])
+    out, cache = run(attend_paged, *inputs, [16, 32, 4, 2, 0] * (name != "decode"), [4, 32, 4, 2] * (name != "full"))
     torch.testing.assert_close((out, decode(cache, out.dtype)), expected, equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("geometry", "fp8"), [((3, 1, 64, False), False), ((2, 2, 128, True), True)], ids=str)
+def test_so_does_the_decode_kernel_that_loads_mma_fragments_itself(run, geometry, fp8):
+    """The operator rounds the new keys to FP16 as it does, so that they get the same FP8 codes."""
+    inputs, _ = make_step("decode", *geometry, torch.float16, fp8)
+    out, _ = run(attend_paged, *inputs, [], [4, at.PAGE, 1, 1])
+    torch.testing.assert_close(out, Operators().attend_paged(*inputs, True), atol=4e-3, rtol=4e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "fp8"), [("decode", False), ("mixed", False), ("mixed", True)])
+def test_so_does_every_tiling_that_a_build_may_choose(name, fp8):
+    inputs, _ = make_step(name, 16, 2, 128, True, torch.float16, fp8)
+    for tilings in paged.tilings(inputs[0], inputs[2], 128, 32, name == "decode", 132):
+        with runner("cuda") as run:
+            out, _ = run(attend_paged, *inputs, *tilings)
+        torch.testing.assert_close(out, Operators().attend_paged(*copy.deepcopy(inputs), False), atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -80,8 +100,9 @@ def test_an_fp8_cache_clips_nothing_and_keeps_an_overflow():
     assert torch.equal(held[2:], in_fp8(entries[2:]))
 
 
-@pytest.mark.parametrize(("name", "parts", "tiling"), [("decode", 4, [16, 64, 4, 2]), ("mixed", 0, [64, 64, 4, 3])])
+@pytest.mark.parametrize("name", ["decode", "mixed"])
 @pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
-def test_they_compile_for_an_orin_within_its_shared_memory(name, parts, tiling, fp8):
+def test_they_compile_for_an_orin_within_its_shared_memory(name, fp8):
     (qkv, rotary, cache, step), (expected, _) = make_step(name, 16, 8, 128, True, torch.float16, fp8)
-    assert paged.launch(ForOrin, qkv, *rotary, cache, *step, parts, tiling).shape == expected.shape
+    tilings = paged.tilings(qkv, cache, 128, 4, name == "decode", 8)[-1]
+    assert paged.launch(ForOrin, qkv, *rotary, cache, *step, *tilings).shape == expected.shape
