@@ -19,7 +19,7 @@ CLOSE_TEXT = 512
 EMBED_STEP = {"cuda": 2048, "cpu": 512}
 # Up to this many rows, a linear layer is bound by reading its weights.
 FEW_ROWS = 16
-# Up to this many rows, a GPU multiplies by integer weights faster than it dequantizes them for cuBLAS.
+# Up to this many rows, a product needs small tiles to fill a large GPU.
 SOME_ROWS = 128
 # A batch this large keeps a big GPU compute-bound. Padding then costs as much as real tokens, so buckets lie closer.
 LARGE_BATCH, LARGE_BATCH_STEP = 64, 64
@@ -45,7 +45,9 @@ class Buckets:
     """This and `context` are rounded up to whole pages."""
     fp8_cache: bool = False
     some_rows: int = 0
-    """With integer weights, steps of up to this many tokens get blocks of their own."""
+    """Steps of up to this many tokens get blocks of their own."""
+    paired_vision: Sequence[int] = ()
+    """Twice a size of `vision`. Only a large batch often has two pictures waiting."""
     cameras: int = 0
     key_tokens: int = 0
     """The tokens of a key frame in the text model: its picture's, and some of the text ahead of it."""
@@ -79,10 +81,11 @@ def generation_buckets(processor: Processor, shapes: Shapes, device: str, fp8_ca
         prefill = sorted({*prefill, *range(LARGE_BATCH_STEP, chunk, LARGE_BATCH_STEP)})
         decode = sorted({*decode, *range(LARGE_BATCH, shapes.batch, LARGE_BATCH_STEP // 2)})
     # The rows that the vision programs write, then a ring buffer for a chunk's tiles, the last of which may overhang.
-    features = chunk + 2 * max([*vision, *padded], default=0)
+    paired = [2 * tile for tile in vision if large_batch and 2 * tile + QUESTION <= chunk]
+    features = max([*vision, *padded, *paired], default=0) + chunk + max([*vision, *padded], default=0)
     return Buckets(
         features, vision, padded, prefill=prefill, decode=decode, context=context, cache=cache,
-        fp8_cache=fp8_cache, some_rows=SOME_ROWS if device == "cuda" else 0,
+        fp8_cache=fp8_cache, some_rows=SOME_ROWS if device == "cuda" else 0, paired_vision=paired,
     )  # fmt: skip
 
 

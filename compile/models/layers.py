@@ -114,7 +114,10 @@ class VisionBlock(OperatorModule):
     def forward(
         self, grouped: Tensor, patches: Tensor | None, rotary: tuple[Tensor, Tensor] | None, frame: KeyFrame | None
     ) -> Tensor:
-        """If the tile is padded, `patches` [1] counts the real ones. A key frame holds the tokens that x lacks."""
+        """`patches` counts the real ones of one padded tile, or of each of several that have one size and no padding.
+
+        A key frame holds the tokens that x lacks.
+        """
         x, heads = grouped.flatten(0, 1), self.heads
         qkv = self.qkv(self.norm1(x))
         if rotary is None:
@@ -124,7 +127,10 @@ class VisionBlock(OperatorModule):
             q, k, v = self.ops.split_heads(qkv, Rotary(None, 0.0, *(table.flatten(0, 1) for table in rotary)), heads)
         if frame is not None:
             k, v = self.ops.splice(frame, k, v)
-        attended = self.ops.attend_all(q, k, v, patches)
+        if patches is not None and patches.shape[0] > 1:
+            attended = self.ops.attend_each(*(x.unflatten(0, (patches.shape[0], -1)) for x in (q, k, v))).flatten(0, 1)
+        else:
+            attended = self.ops.attend_all(q, k, v, patches)
         x = self.proj(attended.flatten(1), residual=x)
         out: Tensor = self.fc2(self.ops.gelu_linear(self.norm2(x), self.fc1.weight, self.fc1.bias), residual=x)
         return out.view_as(grouped)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compile.config.buckets import FEW_ROWS, MIN_PREFIX, Buckets
 from compile.graph.blocks import Block, Recorder, spec_of
-from compile.graph.operators import KeyedTree, KeyFrame, Matrix, SamplerState, Step, Tree
+from compile.graph.operators import KeyedTree, KeyFrame, SamplerState, Step, Tree
 from compile.models.families import Family, VisionFamily
 from compile.models.layers import VisionBlock
 from compile.models.text import Mask, Tokens
@@ -37,7 +37,9 @@ def record_programs(
 
 
 def _record_vision(recorder: Recorder, model: VisionFamily, buckets: Buckets) -> list[Program]:
-    """`vision` is for the sizes of `shapes.images`, `padded_vision` for any other, and `keyed_vision` for cameras."""
+    """`vision` is for a tile of one of `shapes.images` and `paired_vision` for two, `padded_vision` for any other size,
+    and `keyed_vision` for cameras.
+    """
     read, group, largest = recorder.input, model.merge**2, max(*buckets.vision, *buckets.padded_vision, 0)
 
     def grid() -> dict[str, Tensor]:
@@ -55,6 +57,17 @@ def _record_vision(recorder: Recorder, model: VisionFamily, buckets: Buckets) ->
             return named(model.encode_image(pixels, patches, first_rows, [None] * len(model.blocks)))
 
         return recorder.record(kind, size, run, f"at_{size}" if kind == "vision" else "")
+
+    def paired(size: int) -> Program:
+        def run() -> dict[str, Tensor]:
+            pixels, patches = (
+                read("pixels", "uint8", size, group, *model.patch_embed.pixels),
+                read("patches", "int32", 2),
+            )
+            own = model.partial_grid(read("places", "int32", size, group, 2), read("corner", "int32", 2))
+            return named(model.encode_image(pixels, patches, own, [None] * len(model.blocks)))
+
+        return recorder.record("paired_vision", size, run, f"paired_{size}")
 
     def keyed(size: int) -> Program:
         def run() -> dict[str, Tensor]:
@@ -76,6 +89,7 @@ def _record_vision(recorder: Recorder, model: VisionFamily, buckets: Buckets) ->
         *([tables] if tables.calls else []),
         *(vision("vision", size) for size in buckets.vision),
         *(vision("padded_vision", size) for size in buckets.padded_vision),
+        *(paired(size) for size in buckets.paired_vision),
         *(keyed(size) for size in buckets.keyed_vision),
     ]
 
@@ -153,10 +167,7 @@ def _record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> l
     """`prefill` takes any mix of prompt chunks and running replies. `decode` takes one text token a sequence."""
     read, text, slots = recorder.input, model.text, buckets.decode[-1]
     dtype, layer, vocabulary, width = spec_of(text.norm.weight).dtype, text.layers[0], text.vocabulary, text.width
-    has_int_kernel = any(
-        isinstance(part, Matrix) and part.has_int_kernel(text.norm.weight.dtype) for part in text.modules()
-    )
-    short_rows = buckets.some_rows if has_int_kernel else 0
+    short_rows = buckets.some_rows
 
     def program(kind: str, size: int, rows: int) -> Program:
         def run() -> dict[str, Tensor]:

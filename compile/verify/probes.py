@@ -84,6 +84,11 @@ def make_probes(plan: Plan, prompter: Prompter) -> Iterator[Probe]:
         tiles, prompt = ask(shape)
         yield Probe(tiles, prompt, [_ending(prompt)])
 
+    for shape in plan.settings.shapes.images:  # Two pictures of one tile each. Above, several tiles of one have paired.
+        if 2 * sum(processor.tile_tokens(*shape)) in buckets.paired_vision:
+            tiles, prompt = ask(shape, seeds=(1, 2))
+            yield Probe(tiles, prompt, [_ending(prompt)])
+
     if buckets.cameras:
         (largest,) = processor.sizes_filling(buckets.padded_vision[-1:], ())
         yield from _key_frames(plan, *ask(largest))
@@ -191,9 +196,11 @@ def _generation(plan: Plan, ask: Callable[..., tuple[Sequence[Tile], Prompt]], p
     yield Probe(tiles, prompt.extended(prompt.ids[-1:].tolist() * (sampled + _REPLIES)), requests)
 
 
-def _ask(prompter: Prompter, size: tuple[int, int] | None, length: int = 0) -> tuple[Sequence[Tile], Prompt]:
-    parts = (draw_picture(*size, seed=sum(size)), _QUESTION) if size else (_QUESTION,)
-    tiles, (prompt,) = prompter.build([[Message("user", parts)]])
+def _ask(
+    prompter: Prompter, size: tuple[int, int] | None, length: int = 0, seeds: Sequence[int] = (0,)
+) -> tuple[Sequence[Tile], Prompt]:
+    pictures = [draw_picture(*size, seed=sum(size) + seed) for seed in seeds] if size else []
+    tiles, (prompt,) = prompter.build([[Message("user", (*pictures, _QUESTION))]])
     filler = itertools.cycle(prompter.tokenizer.encode_text(TEXT))
     return tiles, prompt.extended(list(itertools.islice(filler, max(0, length - len(prompt)))))
 

@@ -89,16 +89,17 @@ class Generator(Workload):
                 if not (chunks := self.scheduler.schedule(self._features.encode_tiles)):
                     return None
                 program, inputs = self._batches.build(chunks)
+                encoded = self._features.end_step()
                 break
             except SequenceError as fault:
                 # The step will not run, and others may already count on its pages. They all compute theirs again.
                 for sequence in self.scheduler.running[::-1]:
                     self.scheduler.preempt(sequence, valid=False)
-                self._features.end_step()
+                self._features.abandon_step()
                 self.send([self.fail(fault.request_id, fault.error)])
         launch = self.executor.launch(program, inputs, ["drawn"])
         self.count_step(len(chunks), sum(chunk.stop - chunk.start for chunk in chunks), program.size)
-        return _Step([*self._features.end_step(), launch], chunks)
+        return _Step([*encoded, launch], chunks)
 
     def outputs(self, step: _Step) -> list[Output]:
         columns = max(chunk.sequence.num_columns for chunk in step.chunks)

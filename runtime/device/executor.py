@@ -189,11 +189,12 @@ class Executor:
             self._device.upload(self._pointers[name].at(first * rows[0].nbytes), staged[: rows.nbytes])
             self._rows[name] = staged, self._device.record_event()
 
-    def move(self, program: Program, name: str, rows: int, to: int) -> None:
-        """Copies a buffer's first rows to a later row."""
+    def move(self, program: Program, name: str, rows: range, to: int) -> None:
+        """Copies some of a buffer's rows to a later row."""
         row = program.values[name].nbytes // program.values[name].shape[0]
         with self._guard:
-            self._device.copy(self._pointers[name].at(to * row), self._pointers[name], rows * row)
+            buffer = self._pointers[name]
+            self._device.copy(buffer.at(to * row), buffer.at(rows.start * row), len(rows) * row)
 
     def close(self) -> None:
         if self.vision:

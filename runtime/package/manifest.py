@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 FORMAT = 2
 ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
-VISION_PROGRAMS = ("grid", "vision", "padded_vision", "keyed_vision")
+VISION_PROGRAMS = ("grid", "vision", "padded_vision", "paired_vision", "keyed_vision")
 KEY_FRAMES = "key_frames."
 """How the names of the buffers that hold key frames begin."""
 COLLECTIVES = ALL_REDUCE, ALL_GATHER, BROADCAST = "all_reduce", "all_gather", "broadcast"

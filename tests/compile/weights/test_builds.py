@@ -43,19 +43,21 @@ def test_gptq_of_every_kind_at_once_generates_as_dequantized(original, tmp_path)
     assert_generates_alike(built, TextTransformers(dequantized), QUESTION)
 
 
-def test_short_steps_get_blocks_of_their_own_with_integer_weights_in_fp16_alone(original, tmp_path, plan, monkeypatch):
+def test_short_steps_get_blocks_of_their_own_on_a_gpu(original, plan, monkeypatch):
     def as_on_a_gpu(*arguments):
         return dataclasses.replace(generation_buckets(*arguments), some_rows=32)
 
-    def sizes(source, block, dtype="float16"):
-        programs = plan(source, "shapes.batch=40", f"dtype={dtype}").programs
+    def sizes(block):
         return [program.size for program in programs if any(call.kernel == block for call in program.calls)]
 
     monkeypatch.setattr("compile.planner.generation_buckets", as_on_a_gpu)
-    int8, _ = write_quantized(original, tmp_path, GPTQ | {"bits": 8}, lambda _, weight: gptq(weight, 8))
-    assert sizes(int8, "text_short_prefill") == [16, 32] and sizes(int8, "text_decode_some") == [32]
-    assert not sizes(original, "text_short_prefill") and sizes(original, "text_decode_many") == [32, 40]
-    assert not sizes(int8, "text_short_prefill", "float32")
+    programs = plan(original, "shapes.batch=40").programs
+    assert (sizes("text_short_prefill"), sizes("text_decode_some"), sizes("text_decode_many")) == ([16, 32], [32], [40])
+
+
+def test_chats_language_stage_may_take_any_backend_and_throughputs_may_not(original, plan):
+    assert plan(original).stages["language"].any_backend
+    assert not plan(original, "workload=throughput", "shapes.cache_tokens=4096").stages["language"].any_backend
 
 
 def test_fp8_declared_in_the_text_config_generates_about_a_picture_as_dequantized(vision_original, tmp_path):
