@@ -32,6 +32,8 @@ PROMINENT, FADE = 0.75, 0.01
 REST_SECONDS = 2.0
 # A camera keeps its slot until it has been silent this long. Evicting sooner would defeat cameras that take turns.
 IDLE_SECONDS = 60.0
+# After a gap this long in a camera's own time, as between two plays of a recording, its scene starts afresh.
+FORGET_SECONDS = 3600.0
 _MAX_ANSWERS = 4096
 
 Result = tuple[Launch, slice | None]
@@ -79,6 +81,8 @@ class Key:
     updated: float | None = None
     """The time of the last frame that replaced some of its tokens. Until one does, it is exact."""
     used: float = field(default_factory=monotonic)
+    overflowed: bool = False
+    """Whether a frame has stored an overflow in it, which the frames launched behind that one have read."""
     answers: dict[tuple[object, ...], Result] = field(default_factory=dict)
 
     def update(self, thumbnail: np.ndarray, computed: np.ndarray, time: float) -> None:
@@ -144,7 +148,7 @@ class KeyFrames:
         head = prompt[: visual[-1] + 1]
         layout = (*((tile.rows, tile.columns) for tile in job.tiles), head.ids.tobytes())
         key, computed, scene = self._keys.get(camera.name), np.ones(len(visual), bool), Scene.first(thumbnail)
-        if key and key.layout == layout:
+        if key and key.layout == layout and abs(camera.time - key.camera.time) < FORGET_SECONDS:
             scene = key.scene
             if camera.recompute is not None:
                 computed = np.isin(np.arange(len(visual)), camera.recompute)
@@ -164,8 +168,14 @@ class KeyFrames:
         return Reuse(key, new, computed, vision_rows, text_rows, head.features)
 
     def drop(self, name: str) -> None:
-        """Forgets a key frame that may be incomplete, or hold an overflow."""
+        """Forgets a key frame that may be incomplete."""
         self._keys.pop(name, None)
+
+    def drop_overflowed(self, key: Key) -> None:
+        """Forgets this key frame, and not one that has replaced it since."""
+        key.overflowed = True
+        if self._keys.get(key.camera.name) is key:
+            self.drop(key.camera.name)
 
     def _choose(self, tiles: Sequence[Tile], key: Key, thumbnail: np.ndarray, time: float) -> np.ndarray:
         """Which image tokens to compute. All of them, where it is time for a new key."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from runtime.core.key_frames import KeyFrames, Result, Reuse, splice
+from runtime.core.key_frames import Key, KeyFrames, Result, Reuse, splice
 from runtime.core.protocol import Job, Output, Prompt, Request, SamplingParams, shared_length
 from runtime.core.sequence import reply_seed
 from runtime.core.tree import Capacity, Pass, pack
@@ -25,6 +25,7 @@ class _Step(Step):
     request: Request
     results: dict[int, Result] = field(default_factory=dict)
     """By query."""
+    key: Key | None = None
     cached_tokens: int = 0
     reused: float = 0.0
     tokens: int = 0
@@ -70,7 +71,8 @@ class Scorer(Workload):
                     self.count_step(len(request.job.queries), step.tokens, step.padded)
                     return step
                 self._prefix.clear()  # Their keys and values may never have been computed.
-                self._drop_key(request)
+                if self._keys and request.job.camera:
+                    self._keys.drop(request.job.camera.name)
             self._count(-1)
         return None
 
@@ -80,8 +82,11 @@ class Scorer(Workload):
         try:
             results = (step.results[n] for n in range(len(request.job.queries)))
             rows = [launch.result()["picked"][at] if at else launch.result()["logprobs"] for launch, at in results]
-            if request.job.camera and not all(np.isfinite(row).all() for row in rows):
-                self._drop_key(request)
+            if self._keys and step.key and not all(np.isfinite(row).all() for row in rows):
+                if step.key.overflowed:  # It has read an earlier request's overflow, so it runs again, and next.
+                    self._waiting = {request.id: replace(request, deadline=None)} | self._waiting
+                    return []
+                self._keys.drop_overflowed(step.key)
             output = Output(request.id, finished=True, cached_tokens=step.cached_tokens, reused=step.reused)
             if params := request.sampling:
                 replies = [replace(output, index=n, finished=n == params.n - 1) for n in range(params.n)]
@@ -96,10 +101,6 @@ class Scorer(Workload):
     def _count(self, launched: int) -> None:
         self._in_flight += launched
         self.stats.running, self.stats.waiting = min(self._in_flight, 1), len(self._waiting)
-
-    def _drop_key(self, request: Request) -> None:
-        if self._keys and request.job.camera:
-            self._keys.drop(request.job.camera.name)
 
     def _launch(self, request: Request) -> _Step:
         job, step = request.job, _Step([], request)
@@ -119,7 +120,7 @@ class Scorer(Workload):
         return step
 
     def _launch_keyed(self, step: _Step, reuse: Reuse) -> _Step:
-        job = step.request.job
+        job, step.key = step.request.job, reuse.key
         step.cached_tokens, step.reused = int(reuse.reused(False).sum()), 1 - float(reuse.computed.mean())
         step.results = {n: known for n, query in enumerate(job.queries) if (known := reuse.recall(query))}
         if len(step.results) == len(job.queries):

@@ -8,6 +8,7 @@ from compile.progress import Progress
 from runtime import Engine
 from tests.support import tiny
 from tests.support.gpu import require_backends
+from tests.support.key_frames import assert_stored_tokens_reach_the_exact_answer
 from tests.support.odd_pictures import scene
 
 
@@ -32,3 +33,4 @@ def test_two_cameras_that_take_turns_keep_their_own_key_frames(geometry, backend
             for name, frame in frames.items():
                 keyed, exact = (engine.choose(frame, question, ["yes", "no"], camera=one) for one in (name, None))
                 assert keyed.reused == reused and keyed.probabilities == pytest.approx(exact.probabilities, abs=0.01)
+        assert_stored_tokens_reach_the_exact_answer(engine, 0.05)

@@ -17,7 +17,7 @@ from runtime import Engine, InputError, watch
 from runtime.camera.site import Site
 from runtime.core import key_frames, scorer
 from runtime.core.key_frames import REST_SECONDS
-from runtime.core.protocol import Camera, Job, Prompt, Query
+from runtime.core.protocol import Camera, Event, Job, Prompt, Query, Request
 from runtime.device.executor import Executor
 from runtime.errors import NumericError
 from runtime.frontend.choices import Question
@@ -25,6 +25,8 @@ from runtime.frontend.messages import Message
 from runtime.media.processor import to_tile
 from runtime.package.folder import Package
 from tests.support import tiny
+from tests.support.key_frames import assert_stored_tokens_reach_the_exact_answer
+from tests.support.late_device import LateDevice
 from tests.support.odd_pictures import saved, scene
 from tests.support.reference import Transformers, user
 
@@ -141,6 +143,10 @@ def test_a_change_is_computed_once_and_then_stands_in_the_key(engine, launches):
     assert stored.reused == 1 and stored.probabilities == pytest.approx(changed.probabilities, rel=1e-4)
 
 
+def test_later_frames_store_their_tokens_in_both_towers(engine):
+    assert_stored_tokens_reach_the_exact_answer(engine, 1e-4)
+
+
 def test_questions_that_take_several_passes_agree_with_one_asked_alone(engine, launches):
     questions = {f"Are there {n} cats?": YES_NO for n in range(40)}
     for frame in (still(), with_thing(still(), 64, 64, 90, 90)):
@@ -201,9 +207,9 @@ def filmed(loaded, engine):
     """The tokens that each frame computes, bool [frames, rows, columns], from a sensor that never repeats itself."""
     prompt = Prompt(np.zeros(TOKENS, np.int32), np.arange(TOKENS), np.zeros((TOKENS, 3), np.int32))
 
-    def plan(frames):
+    def plan(frames, time=0):
         tiles = (to_tile(Image.fromarray(frame ^ np.uint8(n % 2)), 16, 2) for n, frame in enumerate(frames))
-        jobs = (Job([tile], [Query(prompt)], Camera("porch", 0)) for tile in tiles)
+        jobs = (Job([tile], [Query(prompt)], Camera("porch", time)) for tile in tiles)
         return np.array([loaded[1].plan(job).computed.reshape(10, 16) for job in jobs])
 
     return plan
@@ -245,6 +251,12 @@ def test_a_thing_that_has_arrived_is_computed_beside_other_changes_until_it_has_
 def test_things_that_keep_appearing_stay_within_the_budget(filmed):
     computed = filmed([with_thing(GREY, 6 + 128 * (n % 4), 6 + 96 * (n % 3), 6, 6) for n in range(60)])
     assert computed[20:].all((1, 2)).any() and computed[20:].mean() == pytest.approx(key_frames.BUDGET, abs=0.02)
+
+
+def test_a_recording_that_is_played_again_computes_the_same_tokens(filmed):
+    frames = [with_thing(GREY, 6 + 128 * (n % 4), 6 + 96 * (n % 3), 6, 6) for n in range(20)]
+    first, *again = (filmed(frames, time) for time in (0, 1e6, -1e6))
+    assert (first == again).all()
 
 
 def test_cameras_and_regions_keep_their_slots_until_idle(engine, qwen_engine, monkeypatch):
@@ -293,6 +305,40 @@ def test_a_key_frame_that_overflows_is_not_kept(engine, qwen_engine, monkeypatch
         with pytest.raises(NumericError):
             ask(engine, still())
     assert ask(engine, still()).probabilities["yes"] == yes(ask(qwen_engine, still(), None))
+
+
+def test_a_later_frames_overflow_fails_it_alone_though_others_are_in_flight(camera_build, engine):
+    sent, executor = [], Executor(Package.open(camera_build.folder), lambda _: LateDevice())
+    core, launch = scorer.Scorer(executor, None, sent.extend), executor.launch
+    frames = [still(), with_thing(still(), 0, 0, 32, 32), *[with_thing(still(), 256, 256, 32, 32)] * 2]
+
+    def overflowing(program, *arguments):
+        if program.kind == "keyed_tree":
+            executor.write("features.0", 0, np.full((1, 64), np.nan, np.float32))
+        return launch(program, *arguments)
+
+    def start(n, camera):
+        tiles, (prompt,) = engine._frontend.prompter.build(
+            [[Message("user", (Image.fromarray(frames[n]), "Wet?"))]], {}
+        )
+        core.add(Request(n, Job(tiles, [Query(prompt, (), [0, 1])], camera)))
+        return core.launch()
+
+    with contextlib.closing(core):
+        core.collect(start(0, Camera("porch")))
+        executor.launch = overflowing
+        spoiling = start(1, Camera("porch"))
+        executor.launch = launch
+        behind = start(2, Camera("porch", recompute=[136]))
+        core.collect(spoiling)
+        exact = start(3, Camera("porch"))
+        core.collect(behind)
+        for step in (exact, core.launch()):
+            core.collect(step)
+    results = [output for output in sent if output.event == Event.RESULT]
+    assert [output.id for output in results] == [0, 1, 3, 2] and np.isnan(results[1].rows).all()
+    assert np.isfinite(results[2].rows).all() and np.allclose(results[3].rows, results[2].rows, atol=1e-4)
+    assert (results[2].reused, results[3].reused) == (0, pytest.approx(1 - 1 / TOKENS))  # The new key was kept.
 
 
 @pytest.mark.parametrize("fixture", ["qwen_package", "chat_package"])
