@@ -67,7 +67,7 @@ def sudden(tile: Tile, moved: np.ndarray, earlier: np.ndarray) -> np.ndarray:
 
 def beside(tile: Tile, patches: np.ndarray) -> np.ndarray:
     """bool [tokens]: those within half a token of these patches, and the next in the sequence after each of theirs."""
-    near: np.ndarray = _spread(tile, patches, math.isqrt(patches.shape[1]) // 2).any(1)
+    near = np.asarray(_spread(tile, patches, math.isqrt(patches.shape[1]) // 2).any(1))
     near[1:] |= patches[:-1].any(1)
     return near
 
