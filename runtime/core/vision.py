@@ -26,7 +26,7 @@ class VisionEncoder:
         self._language, self._executor = executor, executor.vision or executor
         self._grid = (0, 0)
         kinds = ("vision", "padded_vision", "paired_vision")
-        self.scratch_rows = max((size for kind in kinds for size in self._executor.programs.get(kind, ())), default=0)
+        self.scratch_rows = max((size for kind in kinds for size in executor.programs.get(kind, ())), default=0)
         """The first rows of the feature buffers, which any tile's program may write over."""
 
     def encode(self, tile: Tile, row: int, part: Part | None = None) -> list[Launch]:
