@@ -14,7 +14,7 @@ from compile.backends.products import Product, Stored, stored_as
 from compile.config.buckets import FEW_ROWS
 from compile.graph.blocks import Block, empty
 from compile.graph.operators import Dense, Matrix, Norm, Operators
-from compile.weights.matrices import Fp8Matrix, QuantizedMatrix, Reordered
+from compile.weights.matrices import Fp8Matrix, IntMatrix, QuantizedMatrix, Reordered
 from runtime.package.manifest import Spec
 
 # The most weights to dequantize at once. Every decoder matrix is smaller, and an LM head goes in slices.
@@ -57,7 +57,8 @@ class _Products(Operators):
         if self._uses_fp8(x, matrix):
             fused = not gated
         else:
-            fused = self.rows(x) <= FEW_ROWS or not self.libraries or matrix.has_int_kernel(x.dtype)
+            in_registers = isinstance(matrix, IntMatrix) and x.dtype == torch.float16  # As `int_matmul` dequantizes.
+            fused = self.rows(x) <= FEW_ROWS or not self.libraries or in_registers
         if not fused or not isinstance(matrix, (Dense, QuantizedMatrix, Reordered)):
             return super().project(x, matrix, norm, gated, residual)
         y: Tensor = self.compute(self._product(x, matrix, x.dtype, norm, gated, residual))

@@ -80,8 +80,8 @@ def generation_buckets(processor: Processor, shapes: Shapes, device: str, fp8_ca
     if large_batch:
         prefill = sorted({*prefill, *range(LARGE_BATCH_STEP, chunk, LARGE_BATCH_STEP)})
         decode = sorted({*decode, *range(LARGE_BATCH, shapes.batch, LARGE_BATCH_STEP // 2)})
-    # The rows that the vision programs write, then a ring buffer for a chunk's tiles, the last of which may overhang.
     paired = [2 * tile for tile in vision if large_batch and 2 * tile + QUESTION <= chunk]
+    # The rows that the vision programs write, then a ring buffer for a chunk's tiles, the last of which may overhang.
     features = max([*vision, *padded, *paired], default=0) + chunk + max([*vision, *padded], default=0)
     return Buckets(
         features, vision, padded, prefill=prefill, decode=decode, context=context, cache=cache,

@@ -43,10 +43,6 @@ class Matrix(nn.Module, ABC):
         """A matrix that ends with this one's last `count` rows, and may have more."""
         return self
 
-    def has_int_kernel(self, dtype: torch.dtype) -> bool:
-        """Whether a GPU can dequantize it in registers, inside a product of many rows."""
-        return False
-
 
 class Dense(Matrix):
     def __init__(self, inputs: int, *parts: int, weight: Tensor | None = None) -> None:

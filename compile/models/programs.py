@@ -167,7 +167,6 @@ def _record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> l
     """`prefill` takes any mix of prompt chunks and running replies. `decode` takes one text token a sequence."""
     read, text, slots = recorder.input, model.text, buckets.decode[-1]
     dtype, layer, vocabulary, width = spec_of(text.norm.weight).dtype, text.layers[0], text.vocabulary, text.width
-    short_rows = buckets.some_rows
 
     def program(kind: str, size: int, rows: int) -> Program:
         def run() -> dict[str, Tensor]:
@@ -186,10 +185,10 @@ def _record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> l
                 read("history", "float32", slots, 2, vocabulary),
                 read("latest", "int32", slots),
             )
-            return {"drawn": text.generate(step, features, caches, state, kind == "decode", size <= short_rows)}
+            return {"drawn": text.generate(step, features, caches, state, kind == "decode", size <= buckets.some_rows)}
 
         # Each range of batch sizes gets its own blocks, as different kernels are fastest there.
-        variant = "one" if rows == 1 else "few" if rows <= FEW_ROWS else "some" if rows <= short_rows else "many"
+        variant = "one" if rows == 1 else "few" if rows <= FEW_ROWS else "some" if rows <= buckets.some_rows else "many"
         return recorder.record(kind, size, run, variant)
 
     return [

@@ -110,9 +110,6 @@ class IntMatrix(QuantizedMatrix):
         nearest = codes.scales.view(torch.int32) + (ZERO_MASK + 1) // 2
         return {"codes": values, "scales": nearest & ~ZERO_MASK | codes.zeros}
 
-    def has_int_kernel(self, dtype: torch.dtype) -> bool:
-        return dtype == torch.float16
-
     def dequantize(self, rows: slice) -> Tensor:
         return self._decode(self.codes[rows], self.scales[rows])
 
