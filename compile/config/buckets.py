@@ -23,6 +23,9 @@ FEW_ROWS = 16
 SOME_ROWS = 128
 # A batch this large keeps a big GPU compute-bound. Padding then costs as much as real tokens, so buckets lie closer.
 LARGE_BATCH, LARGE_BATCH_STEP = 64, 64
+# A large batch stays full only if a step has room for new prompts beside its replies. So its token budget, which is
+# vLLM's `max_num_batched_tokens`, is this many for each sequence, and no less than MAX_CHUNK.
+TOKENS_PER_SEQUENCE = 8
 _SMALLEST = {"cuda": (32, 128), "cpu": (16, 32, 48, 64, 96, 128, 192)}  # A CPU pays for every token of padding.
 
 
@@ -45,7 +48,9 @@ class Buckets:
     """This and `context` are rounded up to whole pages."""
     fp8_cache: bool = False
     some_rows: int = 0
-    """Steps of up to this many tokens get blocks of their own."""
+    """Batches of up to this many get blocks of their own."""
+    prefill_bounds: Sequence[int] = ()
+    """The longest step of each range of lengths that gets prefill blocks of its own."""
     paired_vision: Sequence[int] = ()
     """Twice a size of `vision`. Only a large batch often has two pictures waiting."""
     cameras: int = 0
@@ -73,8 +78,10 @@ def generation_buckets(processor: Processor, shapes: Shapes, device: str, fp8_ca
     frames, vision, padded = _picture_sizes(processor, shapes)
     context, cache = (_round_up(tokens, PAGE) for tokens in (shapes.context, shapes.cache_tokens))
     large_batch = device == "cuda" and shapes.batch >= LARGE_BATCH
-    wanted = MAX_CHUNK if large_batch else max(MIN_CHUNK, _round_up(max(frames, default=0) + QUESTION, 128))
-    chunk = max(min(context, MAX_CHUNK, wanted), shapes.batch)
+    wanted = min(MAX_CHUNK, max(MIN_CHUNK, _round_up(max(frames, default=0) + QUESTION, 128)))
+    if large_batch:
+        wanted = max(MAX_CHUNK, _round_up(TOKENS_PER_SEQUENCE * shapes.batch, LARGE_BATCH_STEP))
+    chunk = max(min(context, wanted), shapes.batch)
     prefill = bucket_sizes(chunk, _SMALLEST[device])
     decode = sorted({*(1 << n for n in range(shapes.batch.bit_length())), shapes.batch})
     if large_batch:
@@ -83,9 +90,11 @@ def generation_buckets(processor: Processor, shapes: Shapes, device: str, fp8_ca
     paired = [2 * tile for tile in vision if large_batch and 2 * tile + QUESTION <= chunk]
     # The rows that the vision programs write, then a ring buffer for a chunk's tiles, the last of which may overhang.
     features = max([*vision, *padded, *paired], default=0) + chunk + max([*vision, *padded], default=0)
+    # A large batch seldom has a short step.
+    bounds = [] if device != "cuda" else [SOME_ROWS] if large_batch else [SOME_ROWS // 4, SOME_ROWS, 4 * SOME_ROWS]
     return Buckets(
-        features, vision, padded, prefill=prefill, decode=decode, context=context, cache=cache,
-        fp8_cache=fp8_cache, some_rows=SOME_ROWS if device == "cuda" else 0, paired_vision=paired,
+        features, vision, padded, prefill=prefill, decode=decode, context=context, cache=cache, fp8_cache=fp8_cache,
+        some_rows=SOME_ROWS if device == "cuda" else 0, prefill_bounds=bounds, paired_vision=paired,
     )  # fmt: skip
 
 

@@ -33,7 +33,7 @@ class Shapes(Section, frozen=True):
     cameras: Annotated[int, Meta(ge=0, le=64)] = 0
     # The rest belong to the workloads that generate, and `batch` to `embed` too.
     context: Annotated[int, Meta(ge=128, le=262144)] = 0
-    batch: Annotated[int, Meta(ge=1, le=256)] = 0
+    batch: Annotated[int, Meta(ge=1, le=512)] = 0
     cache_tokens: Annotated[int, Meta(ge=128, le=2**24)] = 0
     video_fps: Annotated[float, Meta(gt=0, le=120)] = 0
     video_frames: Annotated[int, Meta(ge=2, le=4096)] = 0

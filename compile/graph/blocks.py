@@ -260,6 +260,7 @@ class Recorder:
         self._calls: list[tuple[str, list[str], list[str]]] = []
         self._values: dict[int, tuple[str, Tensor]] = {}
         self._variant, self._typical_at = "", TYPICAL
+        self._named_variants: Mapping[str, str] = {}
 
     def input(self, name: str, dtype: str, *shape: int) -> Tensor:
         """One of the shared buffers, for the next program to read."""
@@ -276,12 +277,14 @@ class Recorder:
         run: Callable[[], Mapping[str, Tensor]],
         variant: str = "",
         typical_at: Fraction = TYPICAL,
+        named_variants: Mapping[str, str] = {},
     ) -> Program:
         """`run` returns the shared buffers that it fills.
 
-        The programs of a `variant` get main blocks of their own, which are tuned at `typical_at`.
+        The programs of a `variant` get main blocks of their own, which are tuned at `typical_at`. Any other block has a
+        variant only if `named_variants` gives it one.
         """
-        self._variant, self._typical_at = variant, typical_at
+        self._variant, self._typical_at, self._named_variants = variant, typical_at, named_variants
         token = _recorder.set(self)
         try:
             with self._watch:
@@ -318,7 +321,7 @@ class Recorder:
             name, main = f"{self._outer[0]}_{name.partition('_')[2]}", self._outer[1]
         weights, results, result_structure = self._traced[kind][specs]
 
-        variant = self._variant if main else ""
+        variant = self._variant if main else self._named_variants.get(self._outer[0] if self._outer else name, "")
         if (kind, variant) not in self._by_key:
             name += f"_{variant}" if variant else ""
             namesakes = sum(other == name or other.startswith(f"{name}-") for other in self.blocks)

@@ -185,11 +185,12 @@ def _record_generation(recorder: Recorder, model: Family, buckets: Buckets) -> l
                 read("history", "float32", slots, 2, vocabulary),
                 read("latest", "int32", slots),
             )
-            return {"drawn": text.generate(step, features, caches, state, kind == "decode", size <= buckets.some_rows)}
+            return {"drawn": text.generate(step, features, caches, state, kind == "decode")}
 
-        # Each range of batch sizes gets its own blocks, as different kernels are fastest there.
+        # Each range of batch sizes or lengths gets its own blocks, as different kernels are fastest there.
         variant = "one" if rows == 1 else "few" if rows <= FEW_ROWS else "some" if rows <= buckets.some_rows else "many"
-        return recorder.record(kind, size, run, variant)
+        steps = next((f"up_to_{most}" for most in buckets.prefill_bounds if size <= most), "")
+        return recorder.record(kind, size, run, variant, named_variants={"text_prefill": steps})
 
     return [
         *(program("prefill", size, slots) for size in buckets.prefill),

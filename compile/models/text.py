@@ -63,11 +63,6 @@ class TextLayer(Splittable):
     def prefill(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
         return self.after_attention(x, self.paged_attention(x, cos, sin, cache, step))
 
-    @block("text_short_prefill")
-    def short_prefill(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
-        """`prefill` as a block of its own, so that a backend may choose other kernels for short steps."""
-        return self.prefill(x, cos, sin, cache, step)
-
     @block("text_decode", main=True)
     def decode(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:
         return self.after_attention(x, self.decode_attention(x, cos, sin, cache, step))
@@ -192,14 +187,13 @@ class TextModel(Splittable):
         caches: Sequence[Tensor],
         state: SamplerState,
         decode: bool,
-        short: bool = False,
     ) -> Tensor:
         """Adds a step's tokens to the KV cache, and samples each sequence's next. `decode`: one text token each."""
         latest = state.latest if self.ranks == 1 else broadcast(state.latest)  # Only rank 0 samples.
         x, cos, sin = self.embed_step(step.tokens, latest, *features[:1])
         x = self.reduce(x)
         for n, layer in enumerate(self.layers):
-            run = layer.decode if decode else layer.short_prefill if short else layer.prefill
+            run = layer.decode if decode else layer.prefill
             x = run(x, cos, sin, caches[n], step)
             if n + 1 < len(features) and not decode:
                 x = self.reduce(self.inject_step(self.fused(x), step.tokens, features[n + 1]), x)

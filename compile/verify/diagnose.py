@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ from runtime.package.folder import Package
 from runtime.package.manifest import COLLECTIVES, KEY_FRAMES, Call, Program, Spec
 from runtime.package.tokenizer import Tokenizer
 
+# A block's variants share its definition. Which one a program calls depends on the release that built it.
+_VARIANT = re.compile(r"short_|_(one|few|some|many|up_to_\d+)(?=-|$)")
 # The inputs that blocks write to.
 WRITTEN = ("cache.", "history", "latest", KEY_FRAMES)
 
@@ -71,7 +74,8 @@ class _ComparingDevice(TorchDevice):
     ) -> None:
         super().__init__(package.manifest.device, package.manifest.ordinal)
         torch.backends.cuda.matmul.allow_tf32 = False
-        self._weights, self._blocks, self._observe = weights, blocks, observe
+        self._weights, self._observe = weights, observe
+        self._blocks = {_VARIANT.sub("", name): block for name, block in blocks.items()}
 
     def capture(self, programs: Sequence[Program], storage: Storage) -> list[Replay]:
         weights = {name: empty(self._weights.spec(name), "meta") for name in self._weights}
@@ -84,7 +88,7 @@ class _ComparingDevice(TorchDevice):
             self._weights.raw(name).to(self.kind, copy=True) if x.is_meta else x
             for name, x in zip(call.inputs, inputs, strict=True)
         ]
-        block, run = self._blocks[call.kernel], functools.partial(super().call, call, kernel)
+        block, run = self._blocks[_VARIANT.sub("", call.kernel)], functools.partial(super().call, call, kernel)
         definition = block.function(_WideningOperators())
         # The definition runs first, on copies of the state. It would otherwise hide a kernel that fails to write.
         state = [n for n, name in enumerate(call.inputs) if name.startswith(WRITTEN)]

@@ -44,6 +44,16 @@ def test_every_step_of_generation_has_a_bucket(processor, images, context, batch
     assert 0 <= buckets.context - context < PAGE and buckets.cache == buckets.context and not buckets.cache % PAGE
 
 
+def test_a_large_batchs_token_budget_grows_with_it_as_far_as_the_context():
+    processor = Qwen3VLProcessor("<image>", 16, 2, 256**2, 1280 * 720)
+    shapes = [(64, 8192), (256, 8192), (380, 8192), (512, 8192), (512, 3000)]
+    budgets = [
+        generation_buckets(processor, Shapes([], None, context=context, batch=batch, cache_tokens=context), "cuda")
+        for batch, context in shapes
+    ]
+    assert [buckets.prefill[-1] for buckets in budgets] == [2048, 2048, 3072, 4096, 3008]
+
+
 @given(processors, cameras, st.integers(1, 512))
 def test_room_for_a_rerankers_long_texts_costs_a_frame_little_padding(processor, images, text):
     buckets = scoring_buckets(processor, Shapes(images, None, 4096))

@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 from PIL import Image
@@ -10,6 +11,7 @@ from compile.inspect import Inspection
 from compile.inspect.__main__ import main
 from compile.inspect.inspection import Table
 from runtime.package.folder import read_manifest, write_manifest
+from runtime.package.manifest import Manifest
 from tests.support import faults, tiny
 
 VISION, TEXT = tiny.QWEN["vision_config"], tiny.QWEN["text_config"]
@@ -56,6 +58,16 @@ def test_the_command_prints_and_draws_a_profile_that_includes_decoding(text_pack
 def test_a_wrong_name_gets_the_right_ones(text_package, flag, remedy):
     with pytest.raises(SystemExit, match=remedy):
         main([str(text_package), flag])
+
+
+def test_kernels_are_profiled_under_the_names_that_release_0_1_0_gave_them_on_a_gpu(text_package, tmp_path):
+    folder = shutil.copytree(text_package, tmp_path / "package")
+    text = msgspec.json.encode(read_manifest(folder)).decode()
+    for now, then in {"text_prefill": "text_short_prefill", "text_head_few": "text_head_many"}.items():
+        text = text.replace(f'"{now}"', f'"{then}"')
+    write_manifest(folder, msgspec.json.decode(text, type=Manifest))
+    profile = by_name(Inspection(folder).profile())
+    assert profile["text_short_prefill"]["error"] < 1e-5 and profile["text_head_many"]["error"] < 1e-5
 
 
 def test_a_package_for_another_machine_is_not_profiled(text_package, tmp_path):

@@ -45,14 +45,18 @@ def test_gptq_of_every_kind_at_once_generates_as_dequantized(original, tmp_path)
 
 def test_short_steps_get_blocks_of_their_own_on_a_gpu(original, plan, monkeypatch):
     def as_on_a_gpu(*arguments):
-        return dataclasses.replace(generation_buckets(*arguments), some_rows=32)
+        return dataclasses.replace(generation_buckets(*arguments), some_rows=32, prefill_bounds=[32])
 
     def sizes(block):
         return [program.size for program in programs if any(call.kernel == block for call in program.calls)]
 
     monkeypatch.setattr("compile.planner.generation_buckets", as_on_a_gpu)
     programs = plan(original, "shapes.batch=40").programs
-    assert (sizes("text_short_prefill"), sizes("text_decode_some"), sizes("text_decode_many")) == ([16, 32], [32], [40])
+    assert (sizes("text_prefill_up_to_32"), sizes("text_decode_some"), sizes("text_decode_many")) == (
+        [16, 32],
+        [32],
+        [40],
+    )
 
 
 def test_chats_language_stage_may_take_any_backend_and_throughputs_may_not(original, plan):
