@@ -89,13 +89,13 @@ def kernel(  # type: ignore[no-untyped-def]
     WIDTH: tl.constexpr = BLOCK_N // 2 if ACTIVATION == SWIGLU else BLOCK_N
     row, column = place_tile(tl.program_id(0), tl.cdiv(rows, BLOCK_M), (N + WIDTH - 1) // WIDTH)
     tokens, first = row * BLOCK_M + tl.arange(0, BLOCK_M), column * WIDTH
-    # A tile that overhangs reads the last row again, so the loop needs no mask. A gate lies beside its up projection.
+    # A tile that overhangs reads some rows again, so the loop needs no mask. A gate lies beside its up projection.
     columns = tl.arange(0, BLOCK_N)
     if ACTIVATION == SWIGLU:
         lines = tl.minimum(first + columns // 2, N - 1) + columns % 2 * N
     else:
         lines = tl.minimum(first + columns, N - 1)
-    x_rows = x + tl.minimum(tokens, rows - 1)[:, None] * K
+    x_rows = x + (tokens % rows)[:, None] * K
 
     STEP: tl.constexpr = BLOCK_K // 2 if KIND == INT4 else BLOCK_K
     ROW: tl.constexpr = K // 2 if KIND == INT4 else K
