@@ -1,14 +1,17 @@
-"""The kernels that can compute attention on a GPU without a KV cache, among which `tuning` chooses."""
+"""The kernels that can compute attention on a GPU, among which `tuning` chooses."""
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from compile.backends.kernels import paged
 from compile.backends.kernels.flash import flash
+from compile.config.hardware import multiprocessors
 from compile.graph.blocks import Attention
-from compile.graph.operators import batched, unbatched
+from compile.graph.operators import Rotary, Step, batched, unbatched
 
 AttentionKernel = Callable[..., Tensor]
 """Takes `flash`'s arguments but for the tiling. Only a masked one takes `indices`."""
@@ -46,3 +49,35 @@ def candidates(shape: Attention, dtype: torch.dtype, fixed: bool, libraries: boo
         if fixed:  # cuDNN compiles a plan for every length, each time a package loads.
             found["cuDNN"] = _cudnn
     return found
+
+
+class Paged(NamedTuple):
+    """A call of paged attention."""
+
+    qkv: Tensor
+    rotary: Rotary
+    cache: Tensor
+    step: Step
+    decode: bool
+    fp8: bool = False
+    """Whether the result is rounded to FP8."""
+
+    def key(self) -> object:
+        return "decode" if self.decode else "prefill"
+
+    def title(self) -> str:
+        return "paged attention"
+
+
+PagedKernel = Callable[[Paged], tuple[Tensor, Tensor]]
+
+
+def paged_candidates(call: Paged) -> dict[str, PagedKernel]:
+    width, batch = 2 * call.rotary.cos.shape[1], len(call.step.sequences)
+    tilings = paged.tilings(call.qkv, call.cache, width, batch, call.decode, multiprocessors())
+    return {str(tiling): functools.partial(_paged, tiling) for tiling in tilings}
+
+
+def _paged(tiling: list[int], p: Paged) -> tuple[Tensor, Tensor]:
+    result: tuple[Tensor, Tensor] = paged.paged(p.qkv, *p.rotary, p.cache, *p.step, p.decode, tiling, p.fp8)
+    return result

@@ -1,29 +1,22 @@
-"""Turns a block's linear layers into `Product`s on a GPU, and gives each the kernel that is fastest for it."""
+"""Turns a block's linear layers into `Product`s on a GPU, with what each fuses."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from compile.backends import products, tuning
 from compile.backends.kernels import fp8, quantized, rowwise
 from compile.backends.products import Product, Stored, stored_as
 from compile.config.buckets import FEW_ROWS
-from compile.graph.blocks import Block, empty
 from compile.graph.operators import Dense, Matrix, Norm, Operators
 from compile.weights.matrices import Fp8Matrix, IntMatrix, QuantizedMatrix, Reordered
-from runtime.package.manifest import Spec
 
 # The most weights to dequantize at once. Every decoder matrix is smaller, and an LM head goes in slices.
 _MAX_DEQUANTIZED = 128 << 20
-# One length alone may happen to suit a tile.
-_TYPICAL_LENGTHS, _SPREAD_LENGTHS = 2, 4
 
 
-class _Products(Operators):
+class LinearOperators(Operators):
     """With `libraries`, many rows go to cuBLAS, on weights that are dequantized first if need be.
 
     For integers in FP16, and FP8 on FP8 tensor cores, cuBLAS is only one candidate. For a 16-bit LM head it is none, as
@@ -34,7 +27,8 @@ class _Products(Operators):
         super().__init__(rows)
         self.libraries = libraries
 
-    def compute(self, product: Product) -> Any:
+    def compute(self, call: Any) -> Any:
+        """Gives the result of a `Product`, or of another call whose kernel is autotuned."""
         raise NotImplementedError
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -54,7 +48,7 @@ class _Products(Operators):
     def project(
         self, x: Tensor, matrix: Matrix, norm: Norm | None = None, gated: bool = False, residual: Tensor | None = None
     ) -> Tensor:
-        if self._uses_fp8(x, matrix):
+        if self.uses_fp8(x, matrix):
             fused = not gated
         else:
             in_registers = isinstance(matrix, IntMatrix) and x.dtype == torch.float16  # As `int_matmul` dequantizes.
@@ -65,11 +59,17 @@ class _Products(Operators):
         return y
 
     def feed_forward(self, x: Tensor, norm: Norm, gate_up: Matrix, down: Matrix, residual: Tensor | None) -> Tensor:
-        if not (self._uses_fp8(x, gate_up) and self._uses_fp8(x, down)):
+        if not (self.uses_fp8(x, gate_up) and self.uses_fp8(x, down)):
             return super().feed_forward(x, norm, gate_up, down, residual)
-        assert isinstance(down, Fp8Matrix)
         codes, scales = self.compute(self._product(x, gate_up, x.dtype, norm, gated=True))
-        y: Tensor = self.compute(Product(codes, stored_as(down), x.dtype, residual=residual, x_scales=scales))
+        return self.project_fp8(codes, scales, down, x.dtype, residual)
+
+    def project_fp8(
+        self, codes: Tensor, scales: Tensor, matrix: Matrix, dtype: torch.dtype, residual: Tensor | None
+    ) -> Tensor:
+        """`project` for activations that their producer has rounded."""
+        assert isinstance(matrix, Fp8Matrix)
+        y: Tensor = self.compute(Product(codes, stored_as(matrix), dtype, residual=residual, x_scales=scales))
         return y
 
     def logits(self, x: Tensor, head: Matrix, norm: Norm) -> Tensor:
@@ -87,7 +87,7 @@ class _Products(Operators):
         return y
 
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if self._uses_fp8(x, matrix):
+        if self.uses_fp8(x, matrix):
             return self.project(x, matrix)
         if not isinstance(matrix, QuantizedMatrix):
             return super().multiply(x, matrix)
@@ -100,7 +100,7 @@ class _Products(Operators):
             parts.append(functional.linear(x, quantized.dequantize(codes[rows], own, kind, group, x.dtype)))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _uses_fp8(self, x: Tensor, matrix: Matrix) -> bool:
+    def uses_fp8(self, x: Tensor, matrix: Matrix) -> bool:
         return isinstance(matrix, Fp8Matrix) and matrix.uses_fp8_activations(self.rows(x))
 
     def _biased(
@@ -127,48 +127,7 @@ class _Products(Operators):
         product = Product(x, stored_as(matrix), dtype, activation=activation, residual=residual)
         if self.rows(x) <= FEW_ROWS:
             return product._replace(norm=norm, few=self.rows(x))
-        if self._uses_fp8(x, matrix) and dtype == x.dtype:
+        if self.uses_fp8(x, matrix) and dtype == x.dtype:
             codes, scales = fp8.quantize(x, *(norm or (None, 0.0)), False)
             return product._replace(x=codes, x_scales=scales)
         return product._replace(x=rowwise.rms_norm(x, *norm)) if norm else product
-
-
-class _Collector(_Products):
-    """Lists a block's products at some of its shapes, on meta tensors."""
-
-    def __init__(self, block: Block, specs: Sequence[Spec], libraries: bool) -> None:
-        super().__init__(block.rows, libraries)
-        self.found: dict[object, Product] = {}
-        block.function(self)(*(empty(spec, "meta") for spec in specs))
-
-    def compute(self, product: Product) -> Any:
-        # A last layer takes one matrix twice: for every token's keys, and for a few rows' queries.
-        self.found[product.key()] = max(self.found.get(product.key(), product), product, key=lambda p: len(p.x))
-        shape = product.x.shape[0], len(product.matrix.weight) // (1 + product.gated)
-        y = product.x.new_empty(shape, dtype=product.dtype)
-        return fp8.quantize(y, None, 0.0, False) if product.gated and product.x_scales is not None else y
-
-
-class LinearOperators(_Products):
-    def __init__(self, block: Block, libraries: bool) -> None:
-        super().__init__(block.rows, libraries)
-        self._kernels: dict[object, products.ProductKernel] = {}
-        self.remarks: list[str] = []
-        timed = [_Collector(block, specs, libraries).found for specs in _timed_uses(block)]
-        aligned = all(specs[0].shape[0] % 4 == 0 for specs in block.uses)
-        # The longest shapes decide which products there are, as the block's symbolic length does.
-        for key, longest in _Collector(block, block.uses[-1], libraries).found.items():
-            lengths = [found[key] for found in timed if key in found] or [longest]
-            kernels = products.candidates(lengths[0], libraries, aligned)
-            self._kernels[key], remark = tuning.fastest_product(kernels, lengths)
-            self.remarks.append(f"{longest.matrix.kind} {tuple(longest.matrix.weight.shape)}: {remark}")
-
-    def compute(self, product: Product) -> Any:
-        return self._kernels[product.key()](product)
-
-
-def _timed_uses(block: Block) -> list[tuple[Spec, ...]]:
-    """A main block is tuned for its typical request, and any other, such as a prefill's, over its range."""
-    if block.main:
-        return block.uses[block.uses.index(block.typical()) :][:_TYPICAL_LENGTHS]
-    return block.uses[:: -math.ceil(len(block.uses) / _SPREAD_LENGTHS)]

@@ -62,6 +62,9 @@ class Product(NamedTuple):
         form = (tuple(self.matrix.weight.shape), self.matrix.kind, self.matrix.group, self.x.dtype, self.dtype)
         return self.few, *form, self.activation, *fused
 
+    def title(self) -> str:
+        return f"{self.matrix.kind} {tuple(self.matrix.weight.shape)}"
+
 
 ProductKernel = Callable[[Product], Any]
 

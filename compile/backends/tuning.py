@@ -2,51 +2,84 @@
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only  # Private API: torch 2.8 to 2.14.
 
-from compile.backends.kernels import paged
+from compile.backends.attention import Paged
 from compile.backends.products import Product
-from compile.config.buckets import SOME_ROWS
+from compile.config.buckets import SOME_ROWS, TOKENS_PER_SEQUENCE
 from compile.config.hardware import seconds_per_call
 from compile.graph.blocks import Attention
-from compile.graph.operators import Rotary, Step
+from compile.graph.operators import Step
 from runtime.package import columns as at
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 # Another library costs the server memory and start-up time, so its attention must be this much faster.
 LIBRARY_MARGIN = 1.1
-_MAX_COPIES = 48
+_MAX_COPIES, _FINALISTS = 48, 8
 _TYPICAL_CONTEXT = 1024
 
 
-def fastest_product(kernels: dict[str, Kernel], lengths: Sequence[Product]) -> tuple[Kernel, str]:
-    """The kernel with the least time, summed over one product's lengths, which are meta tensors, and a remark.
+class Ranking(NamedTuple):
+    """The kernels that can make a call, by name and fastest first."""
 
-    The weight rotates among copies, as in a real model no layer finds its own in L2.
-    """
+    call: Product | Paged
+    kernels: dict[str, Callable[[Any], Any]]
+    failures: str = ""
+
+    @property
+    def kernel(self) -> Callable[[Any], Any]:
+        return next(iter(self.kernels.values()))
+
+    @property
+    def remark(self) -> str:
+        return f"{self.call.title()}: {next(iter(self.kernels))}{self.failures}"
+
+    def keeping(self, *names: str) -> "Ranking":
+        """Only these kernels, in this order."""
+        return self._replace(kernels={name: self.kernels[name] for name in names})
+
+
+def rank(kernels: Mapping[str, Callable[[Any], Any]], lengths: Sequence[Product | Paged]) -> Ranking:
+    """By their total time for `lengths`, which is one call at several lengths, on meta tensors."""
     if len(kernels) == 1:
-        ((name, only),) = kernels.items()
-        return only, name
-    matrix = lengths[0].matrix
-    copies = min(_MAX_COPIES, 2 * torch.cuda.get_device_properties("cuda").L2_cache_size // matrix.weight.nbytes + 1)
-    matrices = itertools.cycle([tree_map_only(Tensor, _random, matrix) for _ in range(copies)])
-    products = [tree_map_only(Tensor, _random, product._replace(matrix=next(matrices))) for product in lengths]
+        return Ranking(lengths[0], dict(kernels))
+    copies = _count_copies(lengths[:1])
+    trials = _trials(lengths, copies)
 
-    def seconds(kernel: Kernel, product: Product) -> float:
+    def seconds(kernel: Callable[[Any], Any], trial: Iterator[Product | Paged]) -> float:
         # Many rows take long enough to hide a launch, and to make L2 matter little.
-        calls = max(copies, 4) if len(product.x) <= SOME_ROWS else 0
-        return seconds_per_call(lambda: kernel(product._replace(matrix=next(matrices))), "cuda", 0.02, calls)
+        calls = max(copies, 4) if len(next(trial)[0]) <= SOME_ROWS else 0
+        return seconds_per_call(lambda: kernel(next(trial)), "cuda", 0.02, calls)
 
-    times, failures = _times(kernels, lambda kernel: sum(seconds(kernel, product) for product in products))
-    name = min(times, key=times.__getitem__)
-    return kernels[name], name + failures
+    times, failures = _times(kernels, lambda kernel: sum(seconds(kernel, trial) for trial in trials))
+    return Ranking(lengths[0], dict(kernels), failures).keeping(*sorted(times, key=times.__getitem__))
+
+
+def rank_in_chain(rankings: list[Ranking]) -> list[Ranking]:
+    """Kernels that overlap speed or slow their neighbours. So each call's best few are timed again among the others."""
+    if len(rankings) < 2 or all(len(ranking.kernels) == 1 for ranking in rankings):
+        return rankings
+    copies = _count_copies([ranking.call for ranking in rankings])
+    trials = [_trials([ranking.call], copies)[0] for ranking in rankings]
+
+    def seconds(chain: list[Ranking]) -> float:
+        def run() -> None:
+            for ranking, trial in zip(chain, trials, strict=True):
+                ranking.kernel(next(trial))
+
+        return seconds_per_call(run, "cuda", 0.01, max(copies, 8))
+
+    chain = rankings
+    for n, ranking in [*enumerate(rankings)] * 2:
+        finalists = itertools.islice(ranking.kernels, _FINALISTS)
+        chain = min(([*chain[:n], ranking.keeping(name), *chain[n + 1 :]] for name in finalists), key=seconds)
+    return chain
 
 
 def fastest_attention(kernels: dict[str, Kernel], shape: Attention, dtype: torch.dtype) -> tuple[Kernel, str]:
@@ -71,33 +104,42 @@ def fastest_attention(kernels: dict[str, Kernel], shape: Attention, dtype: torch
     return kernels[ranked[0]], remark + failures
 
 
-def fastest_paged(
-    tilings: list[paged.Tilings], qkv: Tensor, rotary: Rotary, cache: Tensor, step: Step
-) -> paged.Tilings:
-    """For the shapes of these meta tensors."""
-    if len(tilings) == 1:
-        return tilings[0]
-    arguments = (*tree_map_only(Tensor, _random, (qkv, *rotary, cache)), *_busy_step(step, len(cache)))
-    kernels = {str(pair): functools.partial(paged.paged, *arguments, *pair) for pair in tilings}
-    times, _ = _times(kernels, lambda kernel: seconds_per_call(kernel, "cuda", 0.03))
-    return min(tilings[::-1], key=lambda pair: times.get(str(pair), math.inf))
+def _count_copies(calls: Sequence[Product | Paged]) -> int:
+    """Weights take turns with so many copies, as in a real model no layer finds its own in L2."""
+    size = sum(call.matrix.weight.nbytes for call in calls if isinstance(call, Product))
+    return min(_MAX_COPIES, 2 * torch.cuda.get_device_properties("cuda").L2_cache_size // size + 1) if size else 1
 
 
-def _busy_step(like: Step, slots: int) -> Step:
-    """Half of the batch is decoding, and two prompts share the other tokens."""
-    size, (batch, width) = len(like.tokens), like.sequences.shape
-    singles = min((batch - 1) // 2, size // 2)
+def _trials(lengths: Sequence[Product | Paged], copies: int) -> list[Iterator[Product | Paged]]:
+    """For each length, endless calls on random values."""
+    shared: list[dict[str, Any]]
+    if isinstance(first := lengths[0], Paged):
+        shared = [{"cache": _random(first.cache)}]
+    else:
+        shared = [{"matrix": tree_map_only(Tensor, _random, first.matrix)} for _ in range(copies)]
+    trials: list[Iterator[Product | Paged]] = []
+    for call in lengths:
+        busy = call._replace(step=_busy_step(call)) if isinstance(call, Paged) else call
+        filled = tree_map_only(Tensor, _random, busy._replace(**shared[0]))
+        trials.append(itertools.cycle([filled._replace(**each) for each in shared]))
+    return trials
+
+
+def _busy_step(call: Paged) -> Step:
+    """In a step of prefill, some sequences are decoding, and two prompts share the other tokens."""
+    size, (batch, width) = len(call.qkv), call.step.sequences.shape
+    singles = size - 1 if call.decode else min(max(batch - 2, 0), size // TOKENS_PER_SEQUENCE)
     counts = torch.tensor([*[1] * singles, *map(len, torch.arange(size - singles).chunk(min(2, batch)))])
     sequences = torch.zeros(batch, width, dtype=torch.int32)
     sequences[:, at.START], own = size, sequences[: len(counts)]
     own[:, at.START], own[:, at.COUNT] = counts.cumsum(0) - counts, counts
     own[:, at.LENGTH] = counts.where(counts > 1, _TYPICAL_CONTEXT).clamp(max=(width - at.PAGES) * at.PAGE)
-    own[:, at.PAGES :].random_(slots // at.PAGE)
-    tokens = torch.full(like.tokens.shape, -1, dtype=torch.int32)  # No token has a slot, so the cache stays as it is.
+    own[:, at.PAGES :].random_(len(call.cache) // at.PAGE)
+    tokens = torch.full(call.step.tokens.shape, -1, dtype=torch.int32)  # None has a slot, so the cache stays as it is.
     return Step(tokens.cuda(), sequences.cuda())
 
 
-def _times(kernels: dict[str, Kernel], seconds: Callable[[Kernel], float]) -> tuple[dict[str, float], str]:
+def _times(kernels: Mapping[str, Kernel], seconds: Callable[[Kernel], float]) -> tuple[dict[str, float], str]:
     """The times of those that run, and a remark on any others."""
     times, errors = {}, []
     for name, kernel in kernels.items():

@@ -265,6 +265,13 @@ class Operators:
         attended: Tensor = torch.ops.stillframe.attend_paged(q, k, v, cache, *step)
         return attended.flatten(1)
 
+    def project_paged(
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, step: Step, decode: bool, matrix: Matrix,
+        residual: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """`attend_paged`, and the output projection."""
+        return self.project(self.attend_paged(qkv, rotary, cache, step, decode), matrix, residual=residual)
+
     def sample(self, logits: Tensor, sequences: Tensor, state: SamplerState) -> Tensor:
         register()
         sampled: Tensor = torch.ops.stillframe.draw(logits, sequences, *state)

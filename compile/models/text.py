@@ -108,7 +108,7 @@ class TextLayer(Splittable):
         self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step, decode: bool = False
     ) -> Tensor:
         qkv, rotary = self.ops.project(x, self.qkv, self.norm1()), Rotary(self.qk_norm, self.eps, cos, sin)
-        return self.output(x, self.ops.attend_paged(qkv, rotary, cache, step, decode))
+        return self.ops.project_paged(qkv, rotary, cache, step, decode, self.proj, self.fused(x))
 
     @block("text_attention")
     def decode_attention(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, step: Step) -> Tensor:

@@ -42,11 +42,12 @@ def skip_autotuning(monkeypatch, place):
     from compile.backends import tuning
 
     monkeypatch.setattr(tuning, "fastest_attention", lambda kernels, *_: ([*kernels.values()][place], ""))
-    monkeypatch.setattr(tuning, "fastest_product", lambda kernels, _: ([*kernels.values()][place], ""))
-    monkeypatch.setattr(tuning, "fastest_paged", lambda tilings, *_: tilings[place])
+    monkeypatch.setattr(
+        tuning, "rank", lambda kernels, lengths: tuning.Ranking(lengths[0], kernels).keeping([*kernels][place])
+    )
 
 
 def pretend_orin(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 7))
-    for module in ("gpu", "products"):
+    for module in ("attention", "products"):
         monkeypatch.setattr(f"compile.backends.{module}.multiprocessors", lambda: 8)

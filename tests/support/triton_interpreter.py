@@ -110,10 +110,10 @@ def dequantize(*arguments):
     return quantized.launch_dequantize(quantized.dequantize_kernel, *arguments)
 
 
-def attend_paged(qkv, rotary, cache, step, prefill, decode):
+def attend_paged(qkv, rotary, cache, step, *options):
     from compile.backends.kernels import paged
 
-    return paged.launch(lambda kernel: kernel, qkv, *rotary, cache, *step, prefill, decode), cache
+    return *paged.launch(lambda kernel: kernel, qkv, *rotary, cache, *step, *options), cache
 
 
 def sample_in_triton(logits, sequences, state):

@@ -13,7 +13,7 @@ from compile.backends.kernels import eager_options
 
 
 @triton.jit
-def _attend_keys(  # type: ignore[no-untyped-def]
+def attend_contiguous(  # type: ignore[no-untyped-def]
     acc, row_sum, row_max, q, rows, keys, values, key_stride, value_stride, ends, start, stop, gap, limit,
     SCALE: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr,
     EDGE: tl.constexpr, CAUSAL: tl.constexpr, TREE: tl.constexpr,
@@ -94,7 +94,7 @@ def kernel(  # type: ignore[no-untyped-def]
             gap = tl.maximum(tl.minimum(resume, lowest) // KEYS * KEYS - full_end - KEYS, 0)
         if PREFIX:
             prefix_length = tl.load(length)
-            acc, row_sum, row_max = _attend_keys(
+            acc, row_sum, row_max = attend_contiguous(
                 acc, row_sum, row_max, q, rows, prefix_keys + kv_offset, prefix_values + kv_offset,
                 HEADS // GROUP * D, HEADS // GROUP * D, ends, 0, prefix_length, 0, prefix_length,
                 SCALE, D, WIDTH, KEYS, True, False, False,
@@ -104,11 +104,11 @@ def kernel(  # type: ignore[no-untyped-def]
             limit = tl.load(length)
         full_end = limit // KEYS * KEYS
         stop = limit
-    acc, row_sum, row_max = _attend_keys(
+    acc, row_sum, row_max = attend_contiguous(
         acc, row_sum, row_max, q, rows, keys + kv_offset, values + kv_offset, K_STRIDE, V_STRIDE, ends,
         0, full_end, 0, limit, SCALE, D, WIDTH, KEYS, False, False, False,
     )  # fmt: skip
-    acc, row_sum, row_max = _attend_keys(
+    acc, row_sum, row_max = attend_contiguous(
         acc, row_sum, row_max, q, rows, keys + kv_offset, values + kv_offset, K_STRIDE, V_STRIDE, ends,
         full_end, stop, gap, limit, SCALE, D, WIDTH, KEYS, True, CAUSAL, CAUSAL and MASKED,
     )  # fmt: skip

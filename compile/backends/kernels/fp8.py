@@ -28,6 +28,13 @@ BLOCK, MAX_CODE = tl.constexpr(FP8_BLOCK), tl.constexpr(FP8_MAX)
 
 
 @triton.jit
+def round_groups(values):  # type: ignore[no-untyped-def]
+    """Each row is a group. Returns the codes, and the rows' scales."""
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / MAX_CODE
+    return (values * (1 / scale)[:, None]).to(tl.float8e4nv), scale
+
+
+@triton.jit
 def quantize_kernel(  # type: ignore[no-untyped-def]
     x, norm, codes, scales, rows,
     K: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, GATED: tl.constexpr, GROUPS: tl.constexpr,
@@ -41,8 +48,8 @@ def quantize_kernel(  # type: ignore[no-untyped-def]
         values *= tl.sigmoid(values) * tl.load(row + K, valid, 0.0).to(tl.float32)
     if NORM:
         values *= tl.rsqrt(tl.sum(values * values) / K + EPS) * tl.load(norm + inputs, valid, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / MAX_CODE
-    tl.store(codes + token * K + inputs, (values * (1 / scale)[:, None]).to(tl.float8e4nv), valid)
+    rounded, scale = round_groups(values)
+    tl.store(codes + token * K + inputs, rounded, valid)
     tl.store(scales + groups * rows + token, scale, groups < K // BLOCK)
 
 
@@ -118,10 +125,8 @@ def fp8_kernel(  # type: ignore[no-untyped-def]
         if BY_ROW:
             y, z = y * tl.load(scales + outputs)[None, :], z * tl.load(scales + outputs + APART)[None, :]
         if GATED:
-            y = silu(y, True) * z
-            peak = tl.maximum(tl.max(tl.abs(y), 1), 1e-10) / MAX_CODE
-            tl.store(out_scales + column // BLOCK * rows + tokens, peak, tokens < rows)
-            y *= (1 / peak)[:, None]
+            y, y_scale = round_groups(silu(y, True) * z)
+            tl.store(out_scales + column // BLOCK * rows + tokens, y_scale, tokens < rows)
         store_tile(y, residual, out, tokens, outputs, rows, N, ADD)
         if PAIR and not GATED:
             store_tile(z, residual, out, tokens, outputs + BLOCK, rows, N, ADD)

@@ -21,8 +21,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
-from compile.backends.kernels import eager_options
-from compile.backends.kernels.overlap import TIMED, begin, has_hopper, wait
+from compile.backends.kernels import eager_options, overlap
+from compile.backends.kernels.overlap import begin, has_hopper, wait
 from compile.backends.kernels.ptx import (
     allocate_shared,
     await_copies,
@@ -34,7 +34,6 @@ from compile.backends.kernels.ptx import (
     mma,
     mul_half2,
     permute,
-    prefetch,
     shuffle,
     warp_max,
     widen_fp8,
@@ -47,7 +46,7 @@ _RING_BYTES = 47 << 10
 # A tile's rows, the warps, and a thread's most registers. A tile of 8 rows wastes half of each MMA, but makes more
 # programs of a matrix with few outputs, which is one without a norm. Then the programs on a multiprocessor.
 _SHAPES = [(16, 1, 168), (16, 2, 128), (16, 4, 128), (16, 8, 128), (8, 4, 128), (8, 8, 80)]
-_PROGRAMS = (4, 8, 1024)
+_PROGRAMS = (3, 4, 8, 1024)
 # What a step costs beside its chunks, in chunks, and the fewest chunks that are worth one.
 _STEP_COST, _MIN_CHUNKS = 1.5, 4
 # The most chunks that are unrolled, and the most words of inputs and gains in a thread.
@@ -220,11 +219,6 @@ def one_token(  # type: ignore[no-untyped-def]
             ring + ahead * STAGE, weight, scales, tl.program_id(0) + ahead // STEPS * tl.num_programs(0),
             first + ahead % STEPS * STRIDE, lane, N, K, ROW, KIND, GROUP, GATED, TOTAL, CHUNKS, PIECE, HALVES,
         )  # fmt: skip
-    for half in tl.static_range(HALVES):  # What the ring cannot hold of the first tile comes as far as L2.
-        row = tl.program_id(0) * OUTPUTS + lane // 4 + half * (N if GATED else 8)
-        for start in tl.static_range(STAGES * STRIDE, TOTAL, 4 * WARPS):
-            chunk = start + thread // 32 * 4 + lane % 4
-            prefetch(weight + row * ROW + chunk * (ROW // TOTAL), (chunk < TOTAL) & (row < N * (1 + GATED)))
     if NORM:
         gains = _load_columns(norm, first, lane, SPAN, TOTAL, CHUNKS, STRIDE)
     wait(HOPPER)
@@ -285,7 +279,7 @@ def launch(
         EPS=eps, NORM=norm is not None, GATED=gated, ADD=residual is not None,
         TOTAL=total, HALVES=rows // 8, CHUNKS=chunks, WARPS=warps, STAGES=stages, HOPPER=has_hopper(x),
         REGISTERS=registers, num_warps=warps,
-        **eager_options(function, maxnreg=registers, launch_pdl=has_hopper(x) and TIMED.get()),
+        **eager_options(function, maxnreg=registers), **overlap.options(function, x),
     )  # fmt: skip
     return out
 

@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 
 from runtime.device import operators as layout
+from runtime.package import columns
 
+PAGE = tl.constexpr(columns.PAGE)
 SCALE_BYTES, PEAK_CODE = tl.constexpr(layout.SCALE_BYTES), tl.constexpr(layout.PEAK_CODE)
 SMALLEST_PEAK, EXPONENT = tl.constexpr(layout.SMALLEST_PEAK), tl.constexpr(layout.EXPONENT)
 
@@ -26,20 +28,21 @@ def _scales(cache, slots, entry, HEADS: tl.constexpr, D: tl.constexpr):  # type:
 
 
 @triton.jit
-def write_entry(  # type: ignore[no-untyped-def]
-    cache, slot, entry, x, HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr
+def write_entries(  # type: ignore[no-untyped-def]
+    cache, slot, entries, wanted, x, HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr
 ):  # fmt: skip
-    """Stores x [WIDTH], and returns it in FP32 with the cache's rounding. A negative slot (padding) is skipped."""
-    dims = tl.arange(0, WIDTH)
-    valid = (slot >= 0) & (dims < D)
+    """Stores the wanted rows of x [entries, WIDTH], and returns it in FP32 with the cache's rounding."""
+    dims, entry = tl.arange(0, WIDTH)[None, :], entries[:, None]
+    valid = wanted[:, None] & (dims < D)
     if cache.dtype.element_ty == tl.uint8:
-        exponent = tl.max(x.to(tl.int32, bitcast=True) & EXPONENT)  # On the bits, so that a NaN is not skipped.
+        # On the bits, so that a NaN is not skipped.
+        exponent = tl.max(x.to(tl.int32, bitcast=True) & EXPONENT, 1, keep_dims=True)
         scale = tl.maximum(exponent.to(tl.float32, bitcast=True), SMALLEST_PEAK) / PEAK_CODE
         # With E4M3's bias, a code is the float32's leading bits, subnormals included. Ties round to even.
         bits = (tl.abs(x) / scale * 2.0**-120).to(tl.int32, bitcast=True)
         codes = (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20 & 127) | tl.where(x < 0, 128, 0)).to(tl.uint8)
         tl.store(cache + slot * (2 * HEADS * (D + SCALE_BYTES)) + entry * D + dims, codes, valid)
-        tl.store(_scales(cache, slot, entry, HEADS, D), scale, slot >= 0)
+        tl.store(_scales(cache, slot, entry, HEADS, D), scale, wanted[:, None])
         x = _fp8_to_fp16(codes).to(tl.float32) * (256 * scale)
     else:
         tl.store(cache + (slot * 2 * HEADS + entry) * D + dims, x.to(cache.dtype.element_ty), valid)

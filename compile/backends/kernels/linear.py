@@ -15,9 +15,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
-from compile.backends.kernels import eager_options
+from compile.backends.kernels import overlap
 from compile.backends.kernels.mma import products
-from compile.backends.kernels.overlap import TIMED, begin, has_hopper, wait
+from compile.backends.kernels.overlap import begin, has_hopper, wait
 from compile.backends.kernels.ptx import prefetch
 from compile.backends.kernels.quantized import FP8, INT4, KINDS, PLAIN, decode, read_scale
 from compile.config.buckets import FEW_ROWS
@@ -246,7 +246,7 @@ def launch(
         x, weight, *optional, out, rows, N=n, K=k, ROW=weight.shape[1], KIND=KINDS.index(kind), GROUP=group,
         EPS=eps, NORM=norm is not None, GATED=gated, ADD=residual is not None,
         OUTPUTS=outputs, INPUTS=inputs, LANES=lanes, TOKENS=tokens, STAGES=stages, HOPPER=has_hopper(x),
-        num_warps=warps, num_stages=stages, **eager_options(kernel, launch_pdl=has_hopper(x) and TIMED.get()),
+        num_warps=warps, num_stages=stages, **overlap.options(kernel, x),
     )  # fmt: skip
     return out
 

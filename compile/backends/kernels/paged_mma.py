@@ -1,4 +1,4 @@
-"""One warp's share of decode attention in FP16, with pages of the KV cache loaded straight into MMA fragments.
+"""A warp's share of one token's attention in FP16, with pages of the KV cache loaded straight into MMA fragments.
 
 `tl.dot` would pass keys, values and scores through shared memory, with a barrier at each turn. Here, as in `mma`, every
 tensor has one element per thread. Lanes 4g to 4g + 3 hold query head g, and read keys g and g + 8 of a page. The t-th
@@ -11,12 +11,9 @@ of them reads values 2t, 2t + 1, 2t + 8 and 2t + 9. A lane's pieces of a head ar
 import triton
 import triton.language as tl
 
-from compile.backends.kernels.kv_cache import SCALE_BYTES
+from compile.backends.kernels.kv_cache import PAGE, SCALE_BYTES
 from compile.backends.kernels.overlap import wait
 from compile.backends.kernels.ptx import load, mma, pack_half2, permute, shuffle, store, unpack_half2, widen_fp8
-from runtime.package import columns
-
-PAGE = tl.constexpr(columns.PAGE)
 
 
 @triton.jit
@@ -113,37 +110,40 @@ def _transposed(first, second, N: tl.constexpr, FP8: tl.constexpr, NATIVE: tl.co
 
 @triton.jit
 def attend_pages(  # type: ignore[no-untyped-def]
-    q, norm, cos, sin, cache, head, pages, index, length, out, lses,
+    qkv, norm, cos, sin, cache, token, head, pages, first, length, splits,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr,
-    SCALE: tl.constexpr, SPLITS: tl.constexpr, HOPPER: tl.constexpr,
+    SCALE: tl.constexpr, SPLITS: tl.constexpr, STEP: tl.constexpr, WARPS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """A KV head's queries over every (SPLITS − 1)th page from `index` on. Each has SPLITS rows in `out` and `lses`."""
+    """A KV head's queries over every STEP-th page, from page `first` + w on in warp w, which writes split w."""
     FP8: tl.constexpr = cache.dtype.element_ty == tl.uint8
     PIECE: tl.constexpr = 16 if FP8 else 8
     SLOT: tl.constexpr = 2 * HEADS * (D + SCALE_BYTES * FP8)
     UNIT: tl.constexpr = 1 if HOPPER else 256  # Of `widen_fp8`'s values.
-    lane, count = tl.arange(0, 32), length - index * PAGE
-    g, t, zero = lane // 4, lane % 4, tl.zeros((32,), tl.float32)
+    lane, warp, left = tl.arange(0, WARPS * 32) % 32, tl.arange(0, WARPS * 32) // 32, length - first * PAGE
+    index, count = first + warp, left - warp * PAGE
+    g, t, zero = lane // 4, lane % 4, tl.zeros(lane.shape, tl.float32)
     page = cache + tl.load(pages + index, count > 0, 0).to(tl.int64) * (PAGE * SLOT)
-    following = tl.load(pages + index + (SPLITS - 1), count > (SPLITS - 1) * PAGE, 0)
+    following = tl.load(pages + index + STEP, count > STEP * PAGE, 0)
     keys = _load_keys(page + head * D, lane, count, SLOT, D, PIECE)
     values, scales = _load_values(page, head, lane, count, HEADS, SLOT, D, PIECE)
-    gains = _load_pieces(norm + (g * D + t * PIECE), g < GROUP, NORM * D // (4 * PIECE), PIECE, 4 * PIECE)
+    own = (head * GROUP + g) * D + t * PIECE
+    gains = _load_pieces(norm + own, g < GROUP, NORM * D // (4 * PIECE), PIECE, 4 * PIECE)
     wait(HOPPER)
-    queries = _queries(q + (g * D + t * PIECE), gains, cos, sin, lane, g < GROUP, D, PIECE, NORM, EPS)
+    q, angles = qkv + token * (HEADS * (GROUP + 2) * D) + own, token * (D // 2)
+    queries = _queries(q, gains, cos + angles, sin + angles, lane, g < GROUP, D, PIECE, NORM, EPS)
 
     # The sums are transposed: a lane has its own dimensions of the values, for heads 2t and 2t + 1.
     acc, row_max, row_sum = (), zero - 1e30, zero
     for _ in tl.static_range(D // 16):
         acc += ((zero, zero, zero, zero),)
-    while count > 0:
+    while left > 0:
         raw, scores, weights, updated = _scores(queries, keys, D, FP8, HOPPER), (), (), ()
         for n in tl.static_range(4):
             score = raw[n] * (scales[2 * n] * (SCALE * UNIT) if FP8 else SCALE)
             scores += (tl.where(t * 2 + (n % 2 + n // 2 * 8) < count, score, float("-inf")),)
-        index, count = index + (SPLITS - 1), count - (SPLITS - 1) * PAGE
+        index, count, left = index + STEP, count - STEP * PAGE, left - STEP * PAGE
         page = cache + following.to(tl.int64) * (PAGE * SLOT)
-        following = tl.load(pages + index + (SPLITS - 1), count > (SPLITS - 1) * PAGE, 0)
+        following = tl.load(pages + index + STEP, count > STEP * PAGE, 0)
         keys = _load_keys(page + head * D, lane, count, SLOT, D, PIECE)
 
         peak = tl.maximum(tl.maximum(scores[0], scores[1]), tl.maximum(scores[2], scores[3]))
@@ -168,9 +168,10 @@ def attend_pages(  # type: ignore[no-untyped-def]
 
     row_sum += shuffle(row_sum, lane ^ 1)
     row_sum = tl.maximum(row_sum + shuffle(row_sum, lane ^ 2), 1e-30, propagate_nan=tl.PropagateNan.ALL)
-    tl.store(lses + g * SPLITS, row_max + tl.log2(row_sum), (g < GROUP) & (t == 0))
-    for member in tl.static_range(2):  # `decode_attention` has the `tl.store` to `out` that these need.
-        share, at = shuffle(1 / row_sum, t * 8 + 4 * member), out + ((2 * t + member) * (SPLITS * D) + g * PIECE)
+    out = splits + warp * (D + 4)
+    tl.store(out + g * (SPLITS * (D + 4)) + D, row_max + tl.log2(row_sum), (g < GROUP) & (t == 0))
+    for member in tl.static_range(2):
+        share, at = shuffle(1 / row_sum, t * 8 + 4 * member), out + ((2 * t + member) * (SPLITS * (D + 4)) + g * PIECE)
         for n in tl.static_range(0, D // 16, 2):
             store(
                 at + (2 * n // PIECE * 8 * PIECE + 2 * n % PIECE), acc[n][member] * share, acc[n][2 + member] * share,

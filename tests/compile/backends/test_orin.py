@@ -60,7 +60,12 @@ def blocks_of(arguments, folder):
         (
             "model=qwen3-vl-2b workload=chat",
             -1,
-            {"linear.few_rows", "paged.decode_attention", "paged.prefill_attention", "sampler.sample_tokens"},
+            {
+                "linear.few_rows",
+                "paged_decode.decode_pages",
+                "paged_prefill.prefill_attention",
+                "sampler.sample_tokens",
+            },
         ),
         pytest.param(
             "model=qwen3-0.6b-gptq-int4 workload=chat",

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from compile.backends import gpu, recording, triton
+from compile.backends import gpu, recording, triton, tuning
 from compile.backends.kernels import gemv, linear, overlap, paged
 from compile.backends.lowering import record_blocks
 from compile.config.overrides import read_settings
@@ -64,9 +64,11 @@ def test_a_matrix_that_a_block_takes_twice_is_tuned_for_its_many_rows(tmp_path, 
     timed = {}
     pretend_orin(monkeypatch)
     skip_autotuning(monkeypatch, -1)
+    rank = tuning.rank
     monkeypatch.setattr(
-        "compile.backends.tuning.fastest_product",
-        lambda _, found: timed.update({found[0].matrix.weight.shape: found}) or (None, ""),
+        tuning,
+        "rank",
+        lambda kernels, found: timed.update({found[0].matrix.weight.shape: found}) or rank(kernels, found),
     )
     block = blocks_of(tiny.TEXT, tmp_path, "quantize=int8")["text_finish-2"]
     gpu.GpuOperators(block, libraries=False)
@@ -126,7 +128,7 @@ def test_a_librarys_kernel_or_a_copy_fails_the_recording():
 def test_only_kernels_that_wait_by_themselves_overlap_and_none_overlaps_a_kernel_that_does_not():
     names = [
         "one_token_0",
-        "decode_attention_1",
+        "decode_pages_1",
         "triton_poi_fused_index_select_2",
         "one_row_3",
         "one_token_4",

@@ -8,10 +8,12 @@ import pytest
 from msgspec import structs
 
 from compile.config.buckets import generation_buckets
+from runtime import Engine
 from runtime.core.protocol import Job, Query, SamplingParams, Tile
 from runtime.frontend.lifecycle import Lifecycle
 from runtime.frontend.messages import parse_messages
 from tests.support import tiny
+from tests.support.gpu import require_backends
 from tests.support.reference import frame, user
 from tests.support.stepping import Stepper
 
@@ -49,3 +51,18 @@ def test_a_fault_in_one_of_a_pair_fails_its_own_request_alone(package, qwen_refe
     sound, faulty = [start() for start in starts[::order]][::order]
     assert qwen_reference.error(messages, *stepper.finish(sound)) < 1e-3
     assert "failed on this request" in str(faulty.exception(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "tensorrt"])
+def test_a_large_batch_on_a_gpu_pairs_pictures_without_torchs_kernels(
+    qwen_checkpoint, qwen_reference, tmp_path, backend
+):
+    require_backends(backend)
+    keys = ("device=cuda", "dtype=float16", f"vision.backend={backend}", "language.backend=eager", "shapes.batch=64")
+    built = tiny.build_inline(qwen_checkpoint, tmp_path / "package", *tiny.CHAT, *keys)
+    assert "paired_vision" in {program.kind for program in built.manifest.programs}
+    conversations = [user(frame(512, 320, 0), "or", frame(512, 320, 1))]
+    with Engine.load(built.folder) as engine:
+        replies = engine.chat_many(conversations, max_tokens=2, ignore_eos=True, top_logprobs=3)
+    assert max(map(qwen_reference.error, conversations, replies)) < 0.06
