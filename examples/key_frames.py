@@ -1,6 +1,6 @@
 """Measures what key frames cost in answers, on SmolVLM-500M's trained weights and OpenCV's clip of a busy square.
 
-    python examples/key_frames.py vtest.avi [--part tuning]
+    python examples/key_frames.py vtest.avi [--part tuning-1]
 
 Things of three sizes are pasted in and taken out again, and the light fades. Four ways then answer the same questions
 about two frames a second. The package and the answers are kept in --folder, so delete a way's answers to ask again.
@@ -52,10 +52,11 @@ class Part(NamedTuple):
         return np.arange(len(self.frames))[:, None] // self.stays
 
 
-# Each plays its part of the clip forwards, and then other frames of it backwards. Choose settings on the first alone.
+# Choose settings on the first two alone. Each plays half of the clip forwards, and then other frames of it backwards.
 PARTS = {
-    "tuning": Part([*range(4, 420, 5), *range(416, 0, -5)], [8, 11, 9], 1),
-    "test": Part([*range(424, 795, 5), *range(791, 420, -5)], [7, 12, 13], 2),
+    "tuning-1": Part([*range(4, 420, 5), *range(416, 0, -5)], [8, 11, 9], 1),
+    "tuning-2": Part([*range(424, 795, 5), *range(791, 420, -5)], [7, 12, 13], 2),
+    "test": Part([*range(3, 795, 5)], [11, 9, 10], 3),
 }
 
 
