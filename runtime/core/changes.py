@@ -19,7 +19,7 @@ CELL_LEVELS, PATCH_LEVELS = 24, 8
 # A change of up to this many times those, in under half of a token and beside a stronger one, is that one's fringe.
 FRINGE = 3
 # A thing has appeared where a patch's contrast rises by this many levels, and nothing had moved within this share of
-# the picture's longer side.
+# the picture's longer side. What shows within half of that from the edge has come in from outside.
 CONTRAST_LEVELS, REACH = 24, 0.1
 
 
@@ -59,9 +59,10 @@ def contrast_gain(now: np.ndarray, before: np.ndarray, where: np.ndarray) -> np.
 
 
 def sudden(tile: Tile, moved: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """A tile's moved patches that are out of reach of what moved a frame earlier."""
+    """A tile's moved patches that are out of reach of what moved a frame earlier, and clear of the picture's edge."""
     reach = round(REACH * max(tile.rows, tile.columns) * math.isqrt(moved.shape[1]))
-    found: np.ndarray = moved & ~_spread(tile, earlier, reach)
+    edge = _spread(tile, np.zeros_like(moved), math.ceil(reach / 2), outside=True)
+    found: np.ndarray = moved & ~_spread(tile, earlier, reach) & ~edge
     return found
 
 
@@ -82,11 +83,11 @@ def changed_tokens(tile: Tile, scores: np.ndarray) -> np.ndarray:
 def influence(tile: Tile, changed: np.ndarray) -> np.ndarray:
     """How far one or more changed tokens put each of a tile's tokens out of date.
 
-    A model keeps part of what it sees in the nearest tokens, the more so if the thing has few of its own. And in the
-    text model, a token attends to all the changes ahead of it. The two count equally, over a tile of any size.
+    A model keeps part of what it sees in the nearest tokens, and in the text model a token attends to all ahead of it.
+    So this counts the changes around it and those ahead of it, each as a share of the most that any token has.
     """
-    nearby, ahead = _around(tile, changed / np.maximum(_around(tile, changed), 1)), np.cumsum(changed)
-    total: np.ndarray = nearby + ahead * nearby.sum() / ahead.sum()
+    nearby, ahead = _around(tile, changed), np.cumsum(changed)
+    total: np.ndarray = nearby / nearby.max() + ahead / ahead.max()
     return total
 
 
@@ -96,11 +97,11 @@ def _around(tile: Tile, values: np.ndarray) -> np.ndarray:
     return total.ravel()
 
 
-def _spread(tile: Tile, values: np.ndarray, reach: int) -> np.ndarray:
-    """For each patch, whether any within this many patches is set."""
+def _spread(tile: Tile, values: np.ndarray, reach: int, outside: bool = False) -> np.ndarray:
+    """For each patch, whether any within this many patches is set. Those beyond the tile count as `outside`."""
     merge = math.isqrt(values.shape[1])
     grid = values.reshape(tile.rows, tile.columns, merge, merge).swapaxes(1, 2).reshape(tile.rows * merge, -1)
-    grid = np.pad(grid, reach)
+    grid = np.pad(grid, reach, constant_values=outside)
     for _ in range(2):  # Down, and then across.
         grid = sliding_window_view(grid, len(grid) - 2 * reach, 0).max(0)
     return grid.reshape(tile.rows, merge, tile.columns, merge).swapaxes(1, 2).reshape(values.shape)

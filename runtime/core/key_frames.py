@@ -21,11 +21,11 @@ _log = logging.getLogger(__name__)
 # A frame becomes the key if this share of it has changed, the light has drifted this much, or the key is this old.
 MAX_CHANGED, MAX_DRIFT, MAX_AGE_SECONDS = 0.7, 4.0, 60.0
 # Frames may compute this share of their tokens on average, which an Orin Nano can about afford twice a second at 720p.
-# What they compute beyond it is a debt, in whole frames. Changed tokens always run. As the debt grows, fewer stale ones
-# are refreshed. From the first limit, things that have arrived take no room, and from the second they take no key.
-BUDGET, MAX_THINGS_DEBT, MAX_DEBT = 0.42, 2, 3
-# So many stale tokens are refreshed for each that starts or stops changing. Change that stays in place brings none.
-REFRESH = 2
+# What they compute beyond it is a debt, in whole frames. Changed tokens always run. The number of others falls in
+# proportion as the debt nears its limit, at which things that appear take no key either.
+BUDGET, MAX_DEBT = 0.42, 5
+# A stale token's weight is 1, and so much more if it is beside a thing, and as much again if that thing is at rest.
+BESIDE_WEIGHT = 2
 # A patch shows a thing while it has this prominence, of which it loses this share with each frame.
 PROMINENT, FADE = 0.75, 0.01
 # A scene that has been at rest for this long takes a key, so that its answers are exact.
@@ -186,23 +186,25 @@ class KeyFrames:
         scores = changes.difference(thumbnail, key.thumbnail)
         moved = scores > 1
         turned = (moved.any(1) != scene.moved.any(1)) & (key.updated is not None)  # A new key has nothing stale.
-        leaving = moved & ~scene.moved & (scene.prominence > PROMINENT)
+        stirred = moved & ~scene.moved & (scene.prominence > PROMINENT)
         appeared = scene.advance(thumbnail, moved, tiles[-1])
         shown = scene.prominence > PROMINENT
+        left = stirred & ~shown
         computed, start = np.zeros(len(scores), bool), 0
         for tile in tiles:
             own = slice(start, start := start + len(tile))
             if (changed := changes.changed_tokens(tile, scores[own])).any():
                 key.staleness[own] += changes.influence(tile, changed)
-                # The answers about a thing hang on its own tokens, which can swing with any change elsewhere. Once it
-                # has gone, its neighbours would still show it.
-                things, traces = shown[own].any(1), changes.beside(tile, leaving[own] & ~shown[own])
-                needed = (changed | traces | things & (scene.debt < MAX_THINGS_DEBT)).sum()
-                budget = BUDGET * len(tile)
-                refreshed = min(needed + REFRESH * turned[own].sum(), budget * (1 - scene.debt / MAX_DEBT))
-                wanted = int(max(changed.sum(), min(needed, budget), refreshed))
-                order = np.lexsort((key.staleness[own], things, traces, changed))
-                computed[own][order[-self._vision.fitting("keyed_vision", wanted).size :]] = True
+                # The answers about a thing hang on its own tokens and their neighbours, which can swing with any change
+                # elsewhere. Once it has gone, its neighbours would still show it.
+                things = shown[own].any(1)
+                near, resting, traces = (changes.beside(tile, x[own]) for x in (shown, shown & ~moved, left))
+                # Change that stays in place refreshes nothing. Each token that starts or stops changing brings one.
+                extra = ((things | resting | traces) & ~changed).sum() + turned[own].sum()
+                wanted = changed.sum() + round(extra * max(1 - scene.debt / MAX_DEBT, 0))
+                stale = (key.staleness[own] + scores[own].max(1)) * (1 + BESIDE_WEIGHT * np.sum([near, resting], 0))
+                order = np.lexsort((stale, things, traces, changed))
+                computed[own][order[-self._vision.fitting("keyed_vision", min(wanted, len(tile))).size :]] = True
         computed |= (
             expired
             or (scene.debt < MAX_DEBT and (appeared or (rested and not computed.any())))

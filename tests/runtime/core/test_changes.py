@@ -31,3 +31,9 @@ def changed(*marks):
 )
 def test_a_faint_change_counts_unless_it_is_the_fringe_of_a_strong_one(mark, counts):
     assert changed((32, 32, 32, 100), mark) == [[1, 1], *[[1, mark[0] // 32]] * counts]
+
+
+def test_a_change_puts_its_neighbours_and_the_tokens_after_it_out_of_date():
+    tile = to_tile(Image.fromarray(GREY[:128, :128]), 16, 2)
+    influence = changes.influence(tile, np.arange(16) == 5).reshape(4, 4)
+    assert influence.tolist() == [[1, 1, 1, 0], [1, 2, 2, 1], [2, 2, 2, 1], [1, 1, 1, 1]]

@@ -226,6 +226,12 @@ def test_a_thing_that_appears_takes_a_key_and_none_when_it_leaves(filmed, side):
     assert arrives.all() and not stays.any() and leaves[3, 6] and not leaves.all()
 
 
+@pytest.mark.parametrize(("left", "top"), [(6, 102), (500, 102), (198, 6), (198, 308)])
+def test_what_comes_in_at_the_edge_is_computed_and_takes_no_key(filmed, left, top):
+    enters = filmed([*[GREY] * 3, with_thing(GREY, left, top, 6, 6)])[-1]
+    assert enters[top // 32, left // 32] and enters.sum() == 8  # The smallest bucket.
+
+
 def test_what_was_moving_nearby_takes_no_key_and_refreshes_the_tokens_beside_and_after_it(filmed):
     computed = filmed([with_thing(GREY, 6 + 32 * n, 134, 6, 6) for n in range(16)])[1:]
     assert not computed.all((1, 2)).any() and computed.sum((1, 2)).max() == 8  # The smallest bucket.
@@ -237,20 +243,38 @@ def test_a_change_that_moves_on_refreshes_other_tokens_and_one_in_place_does_not
     assert in_place[1:].sum((1, 2)).tolist() == [22] * 7
     # Two columns change, of which one has started to. Another has stopped.
     moving = filmed([with_thing(GREY + 40, 32 * n, 0, 32, 320) for n in range(16)])[-6:]
-    assert 20 + 2 * 20 <= moving.sum((1, 2)).max() <= 6 * STEP
+    assert moving.sum((1, 2)).max() == 4 * STEP  # The bucket for those 20 that change, and 20 more.
 
 
 def test_a_thing_that_has_arrived_is_computed_beside_other_changes_until_it_has_gone_or_is_old(filmed):
     ball = with_thing(GREY, 326, 230, 6, 6)  # In row 7 and column 10.
     computed = filmed([flickering(ball if 4 <= n < 10 or n >= 16 else GREY, n) for n in range(240)])
     assert computed[1:, :2, :11].all() and computed[4:11, 7, 10].all() and computed[16:100, 7, 10].all()
-    assert computed[10, 6:8, 9:11].all() and computed[10, 7, 11]  # Its neighbours kept a trace of it.
+    # The tokens within half a token of it, and the next in the sequence, hold a part of it, also when it has just left.
+    assert computed[4:11, 6:8, 9:11].all() and computed[4:11, 7, 11].all()
     assert computed[[15, -1]].sum((1, 2)).tolist() == [22, 22]
 
 
 def test_things_that_keep_appearing_stay_within_the_budget(filmed):
-    computed = filmed([with_thing(GREY, 6 + 128 * (n % 4), 6 + 96 * (n % 3), 6, 6) for n in range(60)])
-    assert computed[20:].all((1, 2)).any() and computed[20:].mean() == pytest.approx(key_frames.BUDGET, abs=0.02)
+    computed = filmed([with_thing(GREY, 6 + 128 * (n % 4), 6 + 96 * (n % 3), 6, 6) for n in range(240)])
+    assert computed[120:].all((1, 2)).any() and computed[120:].mean() == pytest.approx(key_frames.BUDGET, abs=0.02)
+    overspent = np.cumsum(computed.mean((1, 2)) - key_frames.BUDGET)
+    assert overspent.max() < key_frames.MAX_DEBT + 1
+
+
+def test_a_camera_over_its_budget_computes_what_has_changed_and_no_more(filmed):
+    ball = with_thing(GREY, 326, 294, 6, 6)
+    frames = [with_thing(ball, 0, 0, 352, 256) if n % 2 else ball for n in range(60)]  # 88 tokens, a whole bucket.
+    computed = filmed([*[GREY] * 3, *frames])
+    assert computed[5, 9, 10] and computed[4:, :8, :11].all()
+    assert computed[-10:].sum((1, 2)).tolist() == [88] * 10
+
+
+def test_a_change_below_the_thresholds_goes_ahead_of_tokens_that_are_as_stale(filmed):
+    faint = GREY.copy()
+    faint[288:, 224:256] += 7
+    frames = [with_thing(frame, 0, 0, 32, 32) for frame in (GREY, faint)]  # One token, in a bucket of 8.
+    assert [filmed([GREY, frame], time)[1, 9, 7] for frame, time in zip(frames, (0, 1e6), strict=True)] == [False, True]
 
 
 def test_a_recording_that_is_played_again_computes_the_same_tokens(filmed):
