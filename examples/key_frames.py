@@ -29,7 +29,7 @@ RATE, FADE, NOISE = 2, 0.25, 3
 GROUND = 280  # The things stand below this row of pixels.
 # SmolVLM reads nothing smaller than a tile, and enlarges a smaller picture. So that one has its own detail, and is
 # credited with the cost that its area would have in a model that could read it as it is.
-TILE, SMALL = 512, 334
+TILE, SMALL = 512, 340
 THINGS = ("red ball", "horse", "cat")
 QUESTIONS = [
     *(f"Is there a {thing} in the picture?" for thing in THINGS),
