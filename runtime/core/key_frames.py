@@ -21,8 +21,8 @@ _log = logging.getLogger(__name__)
 # A frame becomes the key if this share of it has changed, the light has drifted this much, or the key is this old.
 MAX_CHANGED, MAX_DRIFT, MAX_AGE_SECONDS = 0.7, 4.0, 60.0
 # Frames may compute this share of their tokens on average, which an Orin Nano can about afford twice a second at 720p.
-# What they compute beyond it is a debt, in whole frames. Changed tokens always run. The number of others falls in
-# proportion as the debt nears its limit, at which things that appear take no key either.
+# What they compute beyond it is a debt, in whole frames. Changed tokens always run, as do those beside a thing that
+# has left. The others dwindle in proportion as the debt nears its limit, at which things that appear take no key.
 BUDGET, MAX_DEBT = 0.42, 5
 # A stale token's weight is 1, and so much more if it is beside a thing, and as much again if that thing is at rest.
 BESIDE_WEIGHT = 2
@@ -199,9 +199,10 @@ class KeyFrames:
                 # elsewhere. Once it has gone, its neighbours would still show it.
                 things = shown[own].any(1)
                 near, resting, traces = (changes.beside(tile, x[own]) for x in (shown, shown & ~moved, left))
+                needed = changed | traces
                 # Change that stays in place refreshes nothing. Each token that starts or stops changing brings one.
-                extra = ((things | resting | traces) & ~changed).sum() + turned[own].sum()
-                wanted = changed.sum() + round(extra * max(1 - scene.debt / MAX_DEBT, 0))
+                extra = ((things | resting) & ~needed).sum() + turned[own].sum()
+                wanted = needed.sum() + round(extra * max(1 - scene.debt / MAX_DEBT, 0))
                 stale = (key.staleness[own] + scores[own].max(1)) * (1 + BESIDE_WEIGHT * np.sum([near, resting], 0))
                 order = np.lexsort((stale, things, traces, changed))
                 computed[own][order[-self._vision.fitting("keyed_vision", min(wanted, len(tile))).size :]] = True

@@ -259,7 +259,7 @@ def test_things_that_keep_appearing_stay_within_the_budget(filmed):
     computed = filmed([with_thing(GREY, 6 + 128 * (n % 4), 6 + 96 * (n % 3), 6, 6) for n in range(240)])
     assert computed[120:].all((1, 2)).any() and computed[120:].mean() == pytest.approx(key_frames.BUDGET, abs=0.02)
     overspent = np.cumsum(computed.mean((1, 2)) - key_frames.BUDGET)
-    assert overspent.max() < key_frames.MAX_DEBT + 1
+    assert overspent.max() < 6
 
 
 def test_a_camera_over_its_budget_computes_what_has_changed_and_no_more(filmed):
@@ -268,6 +268,17 @@ def test_a_camera_over_its_budget_computes_what_has_changed_and_no_more(filmed):
     computed = filmed([*[GREY] * 3, *frames])
     assert computed[5, 9, 10] and computed[4:, :8, :11].all()
     assert computed[-10:].sum((1, 2)).tolist() == [88] * 10
+
+
+def test_a_camera_over_its_budget_still_computes_the_tokens_beside_a_thing_that_leaves(filmed):
+    def busy(frame, n):
+        """87 tokens flicker, so the ball's own fills the bucket."""
+        return with_thing(with_thing(frame, 0, 0, 352, 224), 0, 224, 320, 32) if n % 2 else frame
+
+    ball = with_thing(GREY, 326, 294, 6, 6)  # In row 9 and column 10.
+    computed = filmed([*[GREY] * 3, *(busy(ball, n) for n in range(60)), busy(GREY, 60)])
+    assert computed[-2].sum() == 88
+    assert computed[-1, 8:, 9:11].all() and computed[-1, 9, 11] and not computed[-1].all()
 
 
 def test_a_change_below_the_thresholds_goes_ahead_of_tokens_that_are_as_stale(filmed):
