@@ -52,11 +52,12 @@ class Part(NamedTuple):
         return np.arange(len(self.frames))[:, None] // self.stays
 
 
-# Choose settings on the first two alone. Each plays half of the clip forwards, and then other frames of it backwards.
+# Choose no settings on the last. The first two play half of vtest.avi forwards, and then other frames of it backwards.
 PARTS = {
     "tuning-1": Part([*range(4, 420, 5), *range(416, 0, -5)], [8, 11, 9], 1),
     "tuning-2": Part([*range(424, 795, 5), *range(791, 420, -5)], [7, 12, 13], 2),
     "test": Part([*range(3, 795, 5)], [11, 9, 10], 3),
+    "later": Part([*range(798, 1394, 5)], [10, 11, 8], 4),  # For a clip that is longer than vtest.avi.
 }
 
 

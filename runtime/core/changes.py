@@ -59,10 +59,16 @@ def contrast_gain(now: np.ndarray, before: np.ndarray, where: np.ndarray) -> np.
 
 
 def sudden(tile: Tile, moved: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """A tile's moved patches that are out of reach of what moved a frame earlier, and clear of the picture's edge."""
+    """A tile's moved patches that are clear of the picture's edge, and out of reach of what moved a frame earlier.
+
+    Something large takes longer strides than that reach, so what is joined to a patch within reach is within it too.
+    """
     reach = round(REACH * max(tile.rows, tile.columns) * math.isqrt(moved.shape[1]))
     edge = _spread(tile, np.zeros_like(moved), math.ceil(reach / 2), outside=True)
-    found: np.ndarray = moved & ~_spread(tile, earlier, reach) & ~edge
+    found: np.ndarray = moved & ~_spread(tile, earlier, reach)
+    while (joined := found & _spread(tile, moved & ~found, 1)).any():
+        found &= ~joined
+    found &= ~edge
     return found
 
 

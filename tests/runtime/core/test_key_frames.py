@@ -232,6 +232,12 @@ def test_what_comes_in_at_the_edge_is_computed_and_takes_no_key(filmed, left, to
     assert enters[top // 32, left // 32] and enters.sum() == 8  # The smallest bucket.
 
 
+def test_a_large_thing_that_strides_beyond_the_reach_takes_no_key(filmed):
+    """Each step is 96 pixels, about twice the reach."""
+    computed = filmed([*[GREY] * 3, *(with_thing(GREY, 0, 102, 6 + 96 * n, 60) for n in range(5))])[3:]
+    assert computed[-1, 3:5, 10:13].all() and not computed.all((1, 2)).any()
+
+
 def test_what_was_moving_nearby_takes_no_key_and_refreshes_the_tokens_beside_and_after_it(filmed):
     computed = filmed([with_thing(GREY, 6 + 32 * n, 134, 6, 6) for n in range(16)])[1:]
     assert not computed.all((1, 2)).any() and computed.sum((1, 2)).max() == 8  # The smallest bucket.
