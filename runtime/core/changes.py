@@ -21,6 +21,9 @@ FRINGE = 3
 # A thing has appeared where a patch's contrast rises by this many levels, and nothing had moved within this share of
 # the picture's longer side. What shows within half of that from the edge has come in from outside.
 CONTRAST_LEVELS, REACH = 24, 0.1
+# Even there, a thing is new if over a quarter of a patch has colours that have become this many times as common.
+# Colours are counted in bins of this many levels, each together with the bins around it.
+NEW_COLOUR, COLOUR_LEVELS = 8, 16
 
 
 def thumbnail(tiles: Sequence[Tile]) -> np.ndarray:
@@ -72,6 +75,15 @@ def sudden(tile: Tile, moved: np.ndarray, earlier: np.ndarray) -> np.ndarray:
     return found
 
 
+def new_colour(now: np.ndarray, before: np.ndarray, where: np.ndarray) -> bool:
+    """Whether any of these patches shows a colour that the picture has gained. What merely moves adds none."""
+    if not where.any():
+        return False
+    (bins, counts), (_, earlier) = _histogram(now), _histogram(before)
+    gained = counts > NEW_COLOUR * (earlier + 1)
+    return bool((gained[bins[where]].mean(-1) > 0.25).any())  # The blend along an edge is one row of cells.
+
+
 def beside(tile: Tile, patches: np.ndarray) -> np.ndarray:
     """bool [tokens]: those within half a token of these patches, and the next in the sequence after each of theirs."""
     near = np.asarray(_spread(tile, patches, math.isqrt(patches.shape[1]) // 2).any(1))
@@ -95,6 +107,16 @@ def influence(tile: Tile, changed: np.ndarray) -> np.ndarray:
     nearby, ahead = _around(tile, changed), np.cumsum(changed)
     total: np.ndarray = nearby / nearby.max() + ahead / ahead.max()
     return total
+
+
+def _histogram(thumbnail: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's bin of colour, and for each bin the number of cells in it or in one around it."""
+    shape = (256 // COLOUR_LEVELS,) * 3
+    bins = np.ravel_multi_index(tuple(np.moveaxis(thumbnail.astype(np.uint8) // COLOUR_LEVELS, 2, 0)), shape)
+    counts = np.pad(np.bincount(bins.ravel(), minlength=math.prod(shape)).reshape(shape), 1)
+    for _ in shape:
+        counts = np.moveaxis(counts[:-2] + counts[1:-1] + counts[2:], 0, -1)
+    return bins, counts.ravel()
 
 
 def _around(tile: Tile, values: np.ndarray) -> np.ndarray:

@@ -62,9 +62,13 @@ class Scene:
         gain, own = changes.contrast_gain(thumbnail, self.latest, moved | self.moved), slice(-len(last), None)
         same_view = moved.any(1).mean() <= MAX_CHANGED
         self.prominence = (self.prominence * (1 - FADE) + gain) * same_view
-        sudden = changes.sudden(last, moved[own], self.moved[own])
+        risen = (moved & (np.minimum(gain, self.prominence) > 1))[own]
+        appeared = risen.any() and (
+            changes.sudden(last, moved[own], self.moved[own])[risen].any()
+            or changes.new_colour(thumbnail[own], self.latest[own], risen & ~self.moved[own])
+        )
         self.latest, self.moved = thumbnail, moved
-        return bool((np.minimum(gain, self.prominence)[own][sudden] > 1).any())
+        return bool(appeared)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""A check, for any package with cameras, that later frames store their tokens in both towers."""
+"""Frames for `camera_build`, and a check, for any package with cameras, that later frames store their tokens."""
 
 import numpy as np
 from PIL import Image
@@ -7,6 +7,15 @@ from runtime.core.protocol import Camera
 from runtime.frontend.choices import Question
 from runtime.frontend.messages import Message
 from tests.support.odd_pictures import scene
+
+# The tokens of a 512×320 frame, the most that a picture may have, and the step between the vision tower's buckets.
+TOKENS, MOST, STEP = 160, 178, 11
+
+
+def with_thing(frame, left, top, width, height):
+    frame = frame.copy()
+    frame[top : top + height, left : left + width] += 128
+    return frame
 
 
 def assert_stored_tokens_reach_the_exact_answer(engine, tolerance):
