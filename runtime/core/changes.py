@@ -61,18 +61,19 @@ def contrast_gain(now: np.ndarray, before: np.ndarray, where: np.ndarray) -> np.
     return gain / CONTRAST_LEVELS
 
 
-def sudden(tile: Tile, moved: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """A tile's moved patches that are clear of the picture's edge, and out of reach of what moved a frame earlier.
+def sudden(tile: Tile, where: np.ndarray, moved: np.ndarray, earlier: np.ndarray) -> bool:
+    """Whether any of these moved patches is clear of the edge, and out of reach of what moved a frame earlier.
 
     Something large takes longer strides than that reach, so what is joined to a patch within reach is within it too.
     """
+    if not where.any():
+        return False
     reach = round(REACH * max(tile.rows, tile.columns) * math.isqrt(moved.shape[1]))
-    edge = _spread(tile, np.zeros_like(moved), math.ceil(reach / 2), outside=True)
-    found: np.ndarray = moved & ~_spread(tile, earlier, reach)
-    while (joined := found & _spread(tile, moved & ~found, 1)).any():
-        found &= ~joined
-    found &= ~edge
-    return found
+    inside = where & ~_spread(tile, np.zeros_like(moved), math.ceil(reach / 2), outside=True)
+    apart = moved & ~_spread(tile, earlier, reach)
+    while apart[inside].any() and (joined := apart & _spread(tile, moved & ~apart, 1)).any():
+        apart &= ~joined
+    return bool(apart[inside].any())
 
 
 def new_colour(now: np.ndarray, before: np.ndarray, where: np.ndarray) -> bool:

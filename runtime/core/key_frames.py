@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 MAX_CHANGED, MAX_DRIFT, MAX_AGE_SECONDS = 0.7, 4.0, 60.0
 # Frames may compute this share of their tokens on average, which an Orin Nano can about afford twice a second at 720p.
 # What they compute beyond it is a debt, in whole frames. Changed tokens always run, as do those beside a thing that
-# has left. The others dwindle in proportion as the debt nears its limit, at which things that appear take no key.
+# has left its rest. The others dwindle in proportion as the debt nears its limit, at which arrivals take no key.
 BUDGET, MAX_DEBT = 0.42, 5
 # A stale token's weight is 1, and so much more if it is beside a thing, and as much again if that thing is at rest.
 BESIDE_WEIGHT = 2
@@ -62,13 +62,11 @@ class Scene:
         gain, own = changes.contrast_gain(thumbnail, self.latest, moved | self.moved), slice(-len(last), None)
         same_view = moved.any(1).mean() <= MAX_CHANGED
         self.prominence = (self.prominence * (1 - FADE) + gain) * same_view
-        risen = (moved & (np.minimum(gain, self.prominence) > 1))[own]
-        appeared = risen.any() and (
-            changes.sudden(last, moved[own], self.moved[own])[risen].any()
-            or changes.new_colour(thumbnail[own], self.latest[own], risen & ~self.moved[own])
-        )
+        risen, earlier = (moved & (gain > 1))[own], self.moved[own]
+        appeared = changes.sudden(last, risen & (self.prominence[own] > 1), moved[own], earlier)
+        appeared = appeared or changes.new_colour(thumbnail[own], self.latest[own], risen & ~earlier)
         self.latest, self.moved = thumbnail, moved
-        return bool(appeared)
+        return appeared
 
 
 @dataclass
@@ -184,8 +182,10 @@ class KeyFrames:
     def _choose(self, tiles: Sequence[Tile], key: Key, thumbnail: np.ndarray, time: float) -> np.ndarray:
         """Which image tokens to compute. All of them, where it is time for a new key."""
         scene, expired = key.scene, abs(time - key.camera.time) >= MAX_AGE_SECONDS
-        rested = key.updated is not None and abs(time - key.updated) >= REST_SECONDS
+        still = abs(time - (key.camera.time if key.updated is None else key.updated)) >= REST_SECONDS
+        rested = still and key.updated is not None
         if np.array_equal(thumbnail, scene.latest):  # The same frame, with another question, shows nothing new.
+            scene.moved = scene.moved & (not still)
             return np.full(len(thumbnail), expired or rested)
         scores = changes.difference(thumbnail, key.thumbnail)
         moved = scores > 1

@@ -26,12 +26,12 @@ def executor(camera_build):
 
 @pytest.fixture
 def filmed(executor):
-    """The tokens that each frame computes, bool [frames, rows, columns], from a sensor that never repeats itself."""
+    """The tokens that each frame computes, bool [frames, rows, columns]. With `noise`, no frame repeats the last."""
     keys = key_frames.KeyFrames(executor)
     prompt = Prompt(np.zeros(TOKENS, np.int32), np.arange(TOKENS), np.zeros((TOKENS, 3), np.int32))
 
-    def plan(frames, time=0):
-        tiles = (to_tile(Image.fromarray(frame ^ np.uint8(n % 2)), 16, 2) for n, frame in enumerate(frames))
+    def plan(frames, time=0, noise=1):
+        tiles = (to_tile(Image.fromarray(frame ^ np.uint8(n % 2 * noise)), 16, 2) for n, frame in enumerate(frames))
         jobs = (Job([tile], [Query(prompt)], Camera("porch", time)) for tile in tiles)
         return np.array([keys.plan(job).computed.reshape(10, 16) for job in jobs])
 
@@ -70,6 +70,18 @@ def test_a_colour_that_the_picture_lacked_takes_a_key_wherever_it_shows(filmed, 
     frames[-1][top : top + 12, left : left + 12] = colour
     *walks, arrives = filmed(frames)[1:]
     assert arrives[top // 32, left // 32] and arrives.all() == key and not np.all(walks, (1, 2)).any()
+
+
+def test_a_thing_that_was_always_there_takes_a_key_by_its_colour_when_it_returns(filmed):
+    parked = with_thing(GREY, 200, 100, 40, 40)
+    assert np.flatnonzero(filmed([*[parked] * 3, *[GREY] * 3, parked]).all((1, 2))).tolist() == [0, 6]
+
+
+def test_a_frame_that_has_stood_exactly_still_lets_a_thing_appear(filmed):
+    ball = with_thing(GREY, 198, 102, 6, 6)
+    for start, pause, key in ((0, key_frames.REST_SECONDS, True), (1e6, 0, False)):  # With none, it is asked again.
+        filmed([GREY], start, noise=0)
+        assert filmed([GREY, ball], start + pause, noise=0)[1].all() == key
 
 
 def test_a_lamp_that_keeps_changing_colour_takes_one_key(filmed):
