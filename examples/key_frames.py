@@ -59,7 +59,8 @@ SQUARE, ROOM, BOTTLES = "vtest.avi", "one-by-one-person-detection.mp4", "bottle-
 # Choose no settings on the first two. A short stretch is played forwards, and then other frames of it backwards.
 SCENES = {
     "square": Scene(SQUARE, [*range(0, 795, 5)], [9, 10, 11], 5),
-    "bottles": Scene(BOTTLES, [*range(0, 1189, 15), *range(1177, 0, -15)], [10, 9, 11], 6, ground=180),
+    "bottles": Scene(BOTTLES, [*range(4, 1189, 15), *range(1181, 0, -15)], [9, 11, 10], 7, ground=180),
+    "bottles-tuning": Scene(BOTTLES, [*range(0, 1189, 15), *range(1177, 0, -15)], [10, 9, 11], 6, ground=180),
     "square-tuning-1": Scene(SQUARE, [*range(4, 420, 5), *range(416, 0, -5)], [8, 11, 9], 1),
     "square-tuning-2": Scene(SQUARE, [*range(424, 795, 5), *range(791, 420, -5)], [7, 12, 13], 2),
     "square-tuning-3": Scene(SQUARE, [*range(3, 795, 5)], [11, 9, 10], 3),

@@ -28,6 +28,8 @@ BUDGET, MAX_DEBT = 0.42, 5
 BESIDE_WEIGHT = 2
 # A patch shows a thing while it has this prominence, of which it loses this share with each frame.
 PROMINENT, FADE = 0.75, 0.01
+# A thing that was always there has no prominence. It has left where a patch at rest loses this much contrast.
+VANISHED = 2
 # A scene that has been at rest for this long takes a key, so that its answers are exact.
 REST_SECONDS = 2.0
 # A camera keeps its slot until it has been silent this long. Evicting sooner would defeat cameras that take turns.
@@ -57,16 +59,25 @@ class Scene:
     def first(cls, thumbnail: np.ndarray) -> "Scene":
         return cls(thumbnail, np.ones(thumbnail.shape[:2], bool), np.zeros(thumbnail.shape[:2], np.float32))
 
-    def advance(self, thumbnail: np.ndarray, moved: np.ndarray, last: Tile) -> bool:
-        """Takes in a frame. Returns whether a thing has appeared in its last tile, which holds the whole picture."""
+    @property
+    def shown(self) -> np.ndarray:
+        """Which patches show a thing."""
+        return self.prominence > PROMINENT
+
+    def advance(self, thumbnail: np.ndarray, moved: np.ndarray, last: Tile) -> tuple[bool, np.ndarray]:
+        """Takes in a frame. Returns whether a thing has appeared, and the patches that one has left from rest.
+
+        Only the `last` tile is searched for what appears, as it holds the whole picture.
+        """
         gain, own = changes.contrast_gain(thumbnail, self.latest, moved | self.moved), slice(-len(last), None)
-        same_view = moved.any(1).mean() <= MAX_CHANGED
-        self.prominence = (self.prominence * (1 - FADE) + gain) * same_view
-        risen, earlier = (moved & (gain > 1))[own], self.moved[own]
-        appeared = changes.sudden(last, risen & (self.prominence[own] > 1), moved[own], earlier)
-        appeared = appeared or changes.new_colour(thumbnail[own], self.latest[own], risen & ~earlier)
+        stirred, shown, faded = moved & ~self.moved, self.shown, self.prominence * (1 - FADE)
+        # A new view or a change of light brings no things, and those that keep their contrast stay.
+        self.prominence = faded + gain if moved.any(1).mean() <= MAX_CHANGED else faded * (np.abs(gain) < 1)
+        risen = moved & (gain > 1)
+        appeared = changes.sudden(last, (risen & (self.prominence > 1))[own], moved[own], self.moved[own])
+        appeared = appeared or changes.new_colour(thumbnail[own], self.latest[own], (risen & stirred)[own])
         self.latest, self.moved = thumbnail, moved
-        return appeared
+        return appeared, stirred & (shown & ~self.shown | (gain < -VANISHED))
 
 
 @dataclass
@@ -190,10 +201,8 @@ class KeyFrames:
         scores = changes.difference(thumbnail, key.thumbnail)
         moved = scores > 1
         turned = (moved.any(1) != scene.moved.any(1)) & (key.updated is not None)  # A new key has nothing stale.
-        stirred = moved & ~scene.moved & (scene.prominence > PROMINENT)
-        appeared = scene.advance(thumbnail, moved, tiles[-1])
-        shown = scene.prominence > PROMINENT
-        left = stirred & ~shown
+        appeared, left = scene.advance(thumbnail, moved, tiles[-1])
+        shown = scene.shown
         computed, start = np.zeros(len(scores), bool), 0
         for tile in tiles:
             own = slice(start, start := start + len(tile))

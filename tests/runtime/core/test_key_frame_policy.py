@@ -140,6 +140,16 @@ def test_a_camera_over_its_budget_still_computes_the_tokens_beside_a_thing_that_
     assert computed[-1, 8:, 9:11].all() and computed[-1, 9, 11] and not computed[-1].all()
 
 
+@pytest.mark.parametrize("history", ["always there", "old", "relit"])
+def test_the_tokens_beside_a_thing_run_when_it_leaves_however_it_came(filmed, history):
+    ball = GREY.copy()
+    ball[230:236, 326:332] += 30 if history == "relit" else 128  # In row 7 and column 10. The faint one cannot vanish.
+    before = {"always there": [ball], "old": [GREY, GREY, *[ball] * 240], "relit": [GREY, GREY, ball, ball + 12]}
+    frames = [*before[history], ball, ball, ball, GREY]
+    computed = filmed([flickering(frame, n) for n, frame in enumerate(frames)])[-1]
+    assert computed[6:8, 9:11].all() and computed[7, 11] and not computed.all()
+
+
 def test_a_change_below_the_thresholds_goes_ahead_of_tokens_that_are_as_stale(filmed):
     faint = GREY.copy()
     faint[288:, 224:256] += 7
