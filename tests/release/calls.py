@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-FROZEN = Path(__file__).with_name("0.1.0")
+FROZEN = Path(__file__).with_name("0.2.0")
+"""The latest release's folder."""
 OUTSIDE = Path(__file__).with_name("outside")
 """On the import path, this installs the backend `outside`."""
 
@@ -21,6 +22,7 @@ SCHEMA = {
     "required": ["open", "who"],
     "additionalProperties": False,
 }
+TOOL = {"type": "function", "function": {"name": "report", "description": "Reports a door.", "parameters": SCHEMA}}
 
 
 def picture(width=128, height=96, shift=0):
@@ -52,6 +54,14 @@ def _stop_token(engine):
 
 def _cached_prefix(engine):
     return [engine.chat([{"role": "system", "content": INSTRUCTION}, *user()], max_tokens=1, top_k=1) for _ in "123"][2]
+
+
+def _tool_call(engine):
+    """Without its id, which is random."""
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0, "max_tokens": 128}
+    reply = engine.chat(user(), tools=[TOOL], chat_template_kwargs={"enable_thinking": False}, **options)
+    (call,) = reply.tool_calls
+    return {"name": call.name, "arguments": call.arguments, "finish_reason": reply.finish_reason}
 
 
 _ANY = {
@@ -95,15 +105,44 @@ _OPTIONS = {
 _THINKING = {
     "no_thinking": lambda engine: engine.chat(user(), **GREEDY, chat_template_kwargs={"enable_thinking": False}),
 }
-# By package, in the order of asking: `usage.cached_tokens` depends on what came before.
-CALLS = {
-    "score": _ANY | _PICTURES,
-    "chat": _ANY | _PICTURES | _REPLIES | _OPTIONS,
-    "smolvlm": _ANY | _PICTURES,
-    "gptq": _ANY | _REPLIES | _THINKING,
-    "fp8": _ANY | _REPLIES,
-    "outside": _PICTURES,
+_REGIONS = {
+    "region": lambda engine: engine.choose(picture(400, 300), "Is it open?", YES_NO, region=(0.5, 0.1, 1, 0.9)),
+    "max_pixels": lambda engine: engine.choose_many(picture(400, 300), QUESTIONS, max_pixels=128 * 96),
 }
+# Both are exact. Which tokens of a changed frame are computed is a policy, which a release may improve.
+_KEY_FRAMES = {
+    "key_frame": lambda engine: engine.choose(picture(), "Is the door open?", YES_NO, camera="porch"),
+    "same_frame": lambda engine: engine.choose_many(picture(), QUESTIONS, camera="porch"),
+}
+_EMBEDDINGS = {
+    "text": lambda engine: engine.embed("A red door"),
+    "several": lambda engine: engine.embed(["A van", picture(), {"image": picture(shift=1), "text": "A porch"}]),
+    "instruction": lambda engine: engine.embed("A van", instruction="Find it", dimensions=8),
+}
+_TOOLS = {
+    "tool_call": _tool_call,
+    "n": lambda engine: engine.chat(user(), max_tokens=4, temperature=0.9, seed=7, n=2),
+    "special_tokens": lambda engine: engine.chat(user(), **GREEDY, skip_special_tokens=False),
+}
+# By release and package, in the order of asking: `usage.cached_tokens` depends on what came before.
+RELEASES = {
+    "0.1.0": {
+        "score": _ANY | _PICTURES,
+        "chat": _ANY | _PICTURES | _REPLIES | _OPTIONS,
+        "smolvlm": _ANY | _PICTURES,
+        "gptq": _ANY | _REPLIES | _THINKING,
+        "fp8": _ANY | _REPLIES,
+        "outside": _PICTURES,
+    },
+    "0.2.0": {
+        "cameras": _ANY | _PICTURES | _REGIONS | _KEY_FRAMES,
+        "embed": _EMBEDDINGS,
+        "awq": _ANY | _REPLIES | _TOOLS,
+        "split": {name: (_REPLIES | _OPTIONS)[name] for name in ("greedy", "chat_picture", "chat_video")},
+    },
+}
+CALLS = {name: calls for packages in RELEASES.values() for name, calls in packages.items()}
+FOLDERS = {name: FROZEN.with_name(release) for release, packages in RELEASES.items() for name in packages}
 
 
 def plain(value):
@@ -112,6 +151,8 @@ def plain(value):
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return {"vectors": value.tolist()}
     if isinstance(value, (list, tuple)):
         return [plain(item) for item in value]
     return value.hex() if isinstance(value, bytes) else value

@@ -1,18 +1,18 @@
-"""These tests hold what release 0.1.0 promised. They import public names alone, so that no refactoring touches them."""
+"""These tests hold what each release promised. They import public names alone, so that no refactoring touches them."""
 
 import tarfile
 
 import pytest
 
-from tests.release.calls import CALLS, FROZEN
+from tests.release.calls import FOLDERS
 
 
 @pytest.fixture(scope="session")
 def frozen(tmp_path_factory):
-    """A folder of the release's packages, by name."""
+    """A folder of all releases' packages, by name."""
     folder = tmp_path_factory.mktemp("frozen")
-    for name in CALLS:
-        with tarfile.open(FROZEN / f"{name}.tar.xz") as tar:
+    for name, release in FOLDERS.items():
+        with tarfile.open(release / f"{name}.tar.xz") as tar:
             tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.10 had none at first.
             tar.extractall(folder)
     return folder

@@ -1,7 +1,7 @@
 """Builds the frozen packages and records their answers: `python -m tests.release.freeze`.
 
-It is run once, at a release's commit (405b404 for 0.1.0), and uses that commit's private names. Never run it to make a
-test pass. A later release gets a folder of its own.
+It is run once, at a release's commit, and uses that commit's private names. Never run it to make a test pass.
+A later release gets a folder of its own.
 """
 
 import itertools
@@ -14,52 +14,45 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from compile.config.overrides import read_settings
 from compile.inspect import Inspection
-from compile.overrides import read_settings
 from compile.pipeline import build
 from compile.progress import Progress
 from runtime import Engine
-from tests.release.calls import CALLS, FROZEN, OUTSIDE, plain, tables
-from tests.support import quantized, tiny
+from tests.release.calls import CALLS, FROZEN, plain, tables
+from tests.support import embedding, quantized, tiny
 
 # About a hundred times what another processor's rounding moves a log-probability.
 MIN_MARGIN = 5e-4
 TEXT = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 448}
-VISION = {"hidden_size": 16, "intermediate_size": 32}
+VISION = {"hidden_size": 8, "intermediate_size": 16, "num_heads": 1}
 QWEN = tiny.QWEN | {
     "text_config": tiny.QWEN["text_config"] | TEXT,
     "vision_config": tiny.QWEN["vision_config"]
     | VISION
     | {"depth": 2, "out_hidden_size": 32, "deepstack_visual_indexes": [0]},
 }
-SMOLVLM = tiny.SMOLVLM | {
-    "text_config": tiny.SMOLVLM["text_config"] | TEXT | {"num_attention_heads": 2},
-    "vision_config": tiny.SMOLVLM["vision_config"] | VISION,
-}
-GPTQ = tiny.TEXT | TEXT | {"hidden_size": 64, "intermediate_size": 128}
-FP8 = tiny.TEXT | TEXT | {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
-FP8 |= {"num_attention_heads": 2, "head_dim": 64, "quantization_config": quantized.FP8}
+AWQ = tiny.TEXT | TEXT | {"num_hidden_layers": 1, "intermediate_size": 64}
 
 # FP32 keeps Int4 out of the layout of the CPU's kernel, which is bound to the instruction set.
 PORTABLE = ("backend=eager", "device=cpu", "dtype=float32", "shapes.images=[128x96]", "shapes.max_pixels=256x256")
-SHAPES = ("shapes.context=512", "shapes.batch=2")
+CHAT = ("workload=chat", "shapes.batch=2")
 PACKAGES = {
-    "score": (QWEN, []),
-    "chat": (QWEN, ["workload=chat", *SHAPES, "shapes.video_pixels=128x96"]),
-    "smolvlm": (SMOLVLM, ["shapes.max_pixels=512x512"]),
-    "gptq": (GPTQ, ["workload=chat", *SHAPES]),
-    "fp8": (FP8, ["workload=throughput", *SHAPES, "shapes.cache_tokens=512", "quantize=int8"]),
-    "outside": (QWEN, ["vision.backend=outside"]),
+    "cameras": (QWEN, ["shapes.cameras=1"]),
+    "embed": (QWEN, ["workload=embed", "shapes.text_tokens=128", "shapes.batch=4"]),
+    "awq": (AWQ, [*CHAT, "shapes.context=512", "quantize=int8"]),
+    "split": (QWEN, [*CHAT, "shapes.context=320", "shapes.video_pixels=128x96", "tensor_parallel=2"]),
 }
 
 
 def build_package(name):
     """In the working folder, by relative paths: a package records them."""
     geometry, overrides = PACKAGES[name]
-    source = tiny.write_checkpoint(geometry, Path(f"tiny-{name}"))
-    if name == "gptq":  # Int4 and Int8, with and without desc_act, beside a plain matrix.
-        written, _ = quantized.write_quantized(source, Path("written"), quantized.MIXED, quantized.mixed)
-        source = written.rename("tiny-gptq-mixed")
+    source = (embedding if name == "embed" else tiny).write_checkpoint(geometry, Path(f"tiny-{name}"))
+    if name == "awq":
+        declared = quantized.AWQ | {"group_size": 32}
+        written, _ = quantized.write_quantized(source, Path("written"), declared, lambda _, x: quantized.awq(x, 32))
+        source = written.rename("tiny-awq-int4")
     settings = read_settings([f"model.source={source}", f"output={name}", *PORTABLE, *overrides])
     with tiny.inline_children():
         return build(replace(settings, model=replace(settings.model, source=str(source))), Progress(quiet=True))
@@ -85,7 +78,6 @@ def margins(value):
 
 
 def main():
-    sys.path.append(str(OUTSIDE))
     FROZEN.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

@@ -1,4 +1,4 @@
-"""Format 1 packages, as release 0.1.0 built them, open today and give the answers that it gave."""
+"""Packages, as each release built them, open today and give the answers that it gave."""
 
 import json
 import math
@@ -7,11 +7,11 @@ import pytest
 
 from compile.inspect import Inspection
 from runtime import Engine, PackageError
-from tests.release.calls import CALLS, FROZEN, OUTSIDE, picture, plain, tables
+from tests.release.calls import CALLS, FOLDERS, OUTSIDE, picture, plain, tables
 
 
 def recorded(name):
-    return json.loads((FROZEN / f"{name}.json").read_text())
+    return json.loads((FOLDERS[name] / f"{name}.json").read_text())
 
 
 def assert_same(found, expected, place):
@@ -25,7 +25,7 @@ def assert_same(found, expected, place):
         for index, item in enumerate(expected):
             assert_same(found[index], item, f"{place}[{index}]")
     elif isinstance(expected, float):
-        tolerance = {"abs": 1e-4} if place.endswith("logprob") else {"rel": 1e-4, "abs": 0}
+        tolerance = {"abs": 1e-4} if place.endswith("logprob") or ".vectors" in place else {"rel": 1e-4, "abs": 0}
         assert found == pytest.approx(expected, **tolerance), place
     else:
         assert found == expected, place
@@ -50,10 +50,14 @@ def test_a_package_shows_the_programs_and_kernels_that_it_showed(frozen, name):
     assert_same(tables(Inspection(frozen / name)), recorded(name)["tables"], "tables")
 
 
-@pytest.mark.parametrize("name", ["score", "chat", "smolvlm", "gptq", "fp8"])
+@pytest.mark.parametrize(
+    "name",
+    ["score", "chat", "smolvlm", "gptq", "fp8"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("cameras", "embed", "awq", "split")],
+)
 def test_a_packages_kernels_match_the_blocks_that_its_blueprint_gives_today(frozen, name):
     inspection = Inspection(frozen / name)
-    profile = inspection.profile(None if name in ("gptq", "fp8") else picture())
+    profile = inspection.profile(None if name in ("gptq", "fp8", "awq") else picture())
     assert {row["kernel"] for row in profile} <= {row["kernel"] for row in inspection.kernels()}
     assert profile and all(row.keys() >= {"calls", "ms", "gflop", "mb", "torch_error"} for row in profile)
     assert all(math.isfinite(row["ms"]) and row["error"] < 1e-4 for row in profile)

@@ -1,6 +1,7 @@
-"""The names that release 0.1.0 made public still work. A later release may add to them."""
+"""The names that releases 0.1.0 and 0.2.0 made public still work. A later release may add to them."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import os
@@ -13,33 +14,47 @@ from pkgutil import resolve_name
 
 import httpx
 import pytest
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import runtime
 from runtime import ChatOptions, InputError, NumericError, PackageError, StillframeError
 from runtime.cluster import application
-from tests.release.calls import FROZEN, OUTSIDE, user
+from tests.release.calls import FOLDERS, OUTSIDE, picture, user
 
 # runpy warns of a module that another test has imported.
 pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
 
 ROOT = Path(__file__).parents[2]
 EXPORTS = {
-    "runtime": "Answer ChatOptions Delta Engine InputError NumericError PackageError Reply StillframeError Token Usage",
+    "runtime": "Answer ChatOptions Delta Engine InputError NumericError PackageError Reply StillframeError Token Usage "
+    "ToolCall",
     "runtime.cluster": "application",
     "compile.inspect": "Inspection Table",
 }
+
+
+def _choose(
+    self, image, question, choices, *, instruction=None, list_choices=True, region=None, max_pixels=None, camera=None
+): ...
+def _choose_many(
+    self, image, questions, *, instruction=None, list_choices=True, region=None, max_pixels=None, camera=None
+): ...
+
+
 SIGNATURES = {
     "runtime:Engine.load": lambda folder: ...,
-    "runtime:Engine.choose": lambda self, image, question, choices, *, instruction=None, list_choices=True: ...,
-    "runtime:Engine.choose_many": lambda self, image, questions, *, instruction=None, list_choices=True: ...,
+    "runtime:Engine.choose": _choose,
+    "runtime:Engine.choose_many": _choose_many,
+    "runtime:Engine.embed": lambda self, inputs, *, instruction=None, dimensions=None: ...,
     "runtime:Engine.chat": lambda self, messages, **options: ...,
     "runtime:Engine.chat_many": lambda self, conversations, **options: ...,
     "runtime:Engine.stream": lambda self, messages, **options: ...,
     "runtime:Engine.close": lambda self: ...,
-    "runtime:Answer": lambda choice, probabilities, mass: ...,
-    "runtime:Delta": lambda text, reasoning, token, finish_reason, usage: ...,
-    "runtime:Reply": lambda text, tokens, finish_reason, usage, reasoning="": ...,
+    "runtime:Answer": lambda choice, probabilities, mass, reused=0.0: ...,
+    "runtime:Delta": lambda text, reasoning, token, finish_reason, usage, tool_calls=(), index=0: ...,
+    "runtime:Reply": lambda text, tokens, finish_reason, usage, reasoning="", tool_calls=(), others=(): ...,
+    "runtime:ToolCall": lambda id, name, arguments: ...,
     "runtime:Token": lambda id, text, bytes, logprob, top_logprobs=(): ...,
     "runtime:Usage": lambda prompt_tokens, cached_tokens, completion_tokens: ...,
     "runtime:InputError": lambda message, param=None: ...,
@@ -58,40 +73,59 @@ SIGNATURES = {
 CHAT_OPTIONS = """
     max_tokens stop stop_token_ids ignore_eos temperature top_k top_p min_p seed logit_bias frequency_penalty
     presence_penalty repetition_penalty top_logprobs response_format chat_template_kwargs mm_processor_kwargs
+    skip_special_tokens tools tool_choice parallel_tool_calls n
 """
 KEYS = """
     model=qwen3-vl-2b model.source= model.weights=pretrained workload=score backend=auto vision.backend= vision.device=
     language.backend= language.device= device=auto dtype=auto quantize=none shapes.images=[1280x720] shapes.max_pixels=
     output= jobs= frames= max_frames=32 prompt.question= prompt.choices=[yes,no] prompt.instruction=
     shapes.text_tokens=256 cache_dtype=auto shapes.context=4096 shapes.batch=8 shapes.cache_tokens= shapes.video_fps=2
-    shapes.video_frames=768 shapes.video_pixels=
+    shapes.video_frames=768 shapes.video_pixels= model.base= tensor_parallel=1 multiprocessors= shapes.cameras=0
 """
 VALUES = {
     "model": """
         qwen3-0.6b qwen3-0.6b-fp8 qwen3-0.6b-gptq-int4 qwen3-0.6b-gptq-int8 qwen3-1.7b qwen3-4b qwen3-8b qwen3-vl-2b
-        qwen3-vl-4b qwen3-vl-4b-fp8 qwen3-vl-8b smollm2-135m smolvlm-256m
+        qwen3-vl-4b qwen3-vl-4b-fp8 qwen3-vl-8b smollm2-135m smolvlm-256m qwen3-vl-2b-thinking qwen3-vl-32b
+        qwen3-embedding-0.6b qwen3-embedding-4b qwen3-embedding-8b qwen3-vl-embedding-2b qwen3-vl-embedding-8b
+        qwen3-reranker-0.6b qwen3-reranker-4b qwen3-reranker-8b qwen3-vl-reranker-2b qwen3-vl-reranker-8b
     """,
     "model.weights": "pretrained random",
-    "workload": "score chat throughput",
-    "backend": "auto tensorrt inductor eager",
+    "workload": "score chat throughput embed",
+    "backend": "auto tensorrt inductor eager triton",
     "device": "auto cpu cuda",
     "dtype": "auto float16 bfloat16 float32",
     "quantize": "none int8 int4",
 }
-SERVER_FLAGS = "--host --port --max-wait --max-queue --max-queue-mb --max-drain --api-key --allow-media-host"
+SERVER_FLAGS = """
+    --host --port --max-wait --max-queue --max-queue-mb --max-drain --api-key --allow-media-host --allow-origin
+"""
 # Each is `python -m MODULE`, and the script `stillframe-` with the module's last word.
 COMMANDS = {
     "compile": KEYS,
     "compile.bench": "--engines --duration --text-tokens --new-tokens --clients --soak --json --rates --image "
-    "--max-wait",
+    "--max-wait --frontends --multiprocessors",
     "compile.cache": "list prune build",
-    "compile.fit": f"qps= headroom=15% duration=60 plot=fit.png {KEYS}",
+    "compile.evaluate": "--choices --region --max-pixels --instruction --no-list-choices --alert --precision --recall "
+    "--plot --json",
+    "compile.fit": f"qps= headroom=15% duration=60 plot=fit.png clip= clip_seconds=60 {KEYS}",
     "compile.inspect": "--program --kernel --profile --plot --json",
-    "runtime.ask": "--choices --instruction --no-list-choices --max-tokens --temperature --no-thinking --json",
+    "runtime.ask": "--choices --instruction --no-list-choices --max-tokens --temperature --no-thinking --json --region",
     "runtime.cluster": f"{SERVER_FLAGS} --replicas --address",
     "runtime.doctor": "--help",
-    "runtime.serve": SERVER_FLAGS,
-    "runtime.watch": "--choices --question --instruction --no-list-choices --changes --live --size",
+    "runtime.serve": f"{SERVER_FLAGS} --frontends --cameras",
+    "runtime.watch": "--choices --question --instruction --no-list-choices --changes --live --size --cameras --exact",
+}
+ROUTES = """
+    /v1/decisions /v1/chat/completions /v1/completions /v1/models /v1/models/{id} /health /metrics /v1/embeddings
+    /v1/rerank /embeddings /props /v1/cameras /v1/cameras/{name}/frame /v1/events/{id}/frame
+"""
+# By their place in a site's file.
+SITE_KEYS = {
+    "": "name cameras events",
+    "events": "folder max_mb webhook mqtt",
+    "cameras porch": "source questions rate instruction size live",
+    "cameras porch questions door": "ask choices list_choices region max_pixels alert",
+    "cameras porch questions door alert": "choice above for below end_after",
 }
 # A sample's name, and the values of its labels.
 METRICS = {
@@ -105,12 +139,13 @@ METRICS = {
     "stillframe_queue_bytes": {},
     "stillframe_batch_size": {},
     "stillframe_workers": {},
+    "stillframe_frontends": {},
     "stillframe_steps_total": {},
     "stillframe_step_sequences_total": {},
     "stillframe_preemptions_total": {},
     "stillframe_cache_pages": {"state": "used total"},
     "stillframe_step_tokens_total": {"kind": "real padding"},
-    "stillframe_refusals_total": {"reason": "wait queue_requests queue_bytes deadline fetches draining api_key"},
+    "stillframe_refusals_total": {"reason": "wait queue_requests queue_bytes deadline fetches draining api_key memory"},
     "stillframe_stage_seconds_total": {"stage": "prepare queue device_vision device_prefill device_decode engine http"},
     "process_resident_memory_bytes": {},
 }
@@ -152,10 +187,14 @@ def test_a_call_keeps_its_arguments_and_any_new_one_is_optional(name):
     assert all(new.default is not new.empty or new.kind == new.VAR_KEYWORD for new in added)
 
 
-@pytest.mark.parametrize("name", ["Answer", "Delta", "Reply", "Token", "Usage"])
+@pytest.mark.parametrize("name", ["Answer", "Delta", "Reply", "Token", "ToolCall", "Usage"])
 def test_a_result_is_a_dataclass_with_its_fields(name):
     fields = {field.name for field in dataclasses.fields(getattr(runtime, name))}
     assert fields >= inspect.signature(SIGNATURES[f"runtime:{name}"]).parameters.keys()
+
+
+def test_a_reply_is_also_a_message():
+    assert runtime.Reply("Hi", (), "stop", runtime.Usage(1, 0, 1)).message == {"role": "assistant", "content": "Hi"}
 
 
 def test_every_chat_option_is_there_and_optional():
@@ -178,7 +217,7 @@ def test_the_ray_application_takes_the_servers_flags():
             application({"package": "door", "replicas": 0, **arguments})
         return str(caught.value)
 
-    bounds = {"max_wait": 2, "max_queue": 8, "max_queue_mb": 64, "max_drain": 5}
+    bounds = {"max_wait": 2, "max_queue": 8, "max_queue_mb": 64, "max_drain": 5, "allow_origin": ["*"]}
     assert refusal(**bounds, api_key="key", allow_media_host=["camera.test"]) == refusal() != refusal(unknown=1)
 
 
@@ -237,6 +276,34 @@ def test_a_command_defaults_to_the_package_that_the_state_folder_names(run, froz
     assert "tiny-smolvlm" in run("compile.inspect")
 
 
+@pytest.fixture
+def site(run, frozen, tmp_path):
+    """Watches a site of one picture, with a wrong key at a place in its file if one is given."""
+
+    def watch(wrong=None):
+        door = {"ask": "Is it open?", "alert": {"choice": "yes", "above": 0}}
+        keys = {"cameras": {"porch": {"source": "a.png", "questions": {"door": door}}}, "events": {"folder": "events"}}
+        if wrong is not None:
+            functools.reduce(dict.get, wrong.split(), keys)["wrong"] = 1
+        Image.fromarray(picture()).save(tmp_path / "a.png")
+        (tmp_path / "site.yaml").write_text(json.dumps(keys))
+        return run("runtime.watch", frozen / "cameras", "--cameras", tmp_path / "site.yaml")
+
+    return watch
+
+
+@pytest.mark.parametrize("place", SITE_KEYS)
+def test_a_wrong_key_of_a_site_is_refused_with_the_right_ones(site, place):
+    assert words(site(wrong=place)) >= words(SITE_KEYS[place])
+
+
+def test_a_sites_lines_and_events_keep_their_fields(site):
+    line = json.loads(site())
+    assert line.keys() >= {"camera", "answers", "alerts", "events"}
+    assert line["answers"]["door"].keys() >= {"choice", "probabilities", "mass", "reused"}
+    assert line["events"][0].keys() >= {"id", "camera", "question", "state", "choice", "probability", "time"}
+
+
 @pytest.fixture(scope="module")
 def client(frozen):
     """Of a real server of the frozen chat package, whose key comes from the environment."""
@@ -258,23 +325,29 @@ def posted(client):
         "/v1/decisions": {"input": "A door.", "questions": [{"type": "predicate", "instructions": "Is it open?"}]},
         "/v1/chat/completions": {"messages": user(), **greedy},
         "/v1/completions": {"prompt": "The sky is", **greedy},
+        "/v1/rerank": {"query": "A door", "documents": ["A van"]},
     }
     return {route: client.post(route, json=body).raise_for_status().json() for route, body in bodies.items()}
 
 
-@pytest.mark.parametrize("route", ["/", "/health", "/metrics", "/v1/models"])
+@pytest.mark.parametrize("route", ["/", "/health", "/metrics", "/v1/models", "/props", "/v1/cameras"])
 def test_a_route_answers_get(client, route):
     assert client.get(route).status_code == 200
 
 
+def test_a_wrong_route_is_refused_with_the_right_ones(client):
+    assert words(client.get("/wrong").json()["error"]["message"]) >= words(ROUTES)
+
+
 def test_the_routes_that_answer_post_keep_their_fields(posted):
+    assert posted["/v1/rerank"]["results"][0].keys() >= {"index", "relevance_score", "document"}
     assert posted["/v1/decisions"]["answers"][0].keys() >= {"type", "probability", "mass"}
     assert posted["/v1/completions"]["choices"][0].keys() >= {"text", "finish_reason"}
     assert posted["/v1/chat/completions"]["usage"]["prompt_tokens_details"].keys() >= {"cached_tokens"}
 
 
 def test_the_server_replies_as_the_release_did(posted):
-    expected, found = json.loads((FROZEN / "chat.json").read_text())["greedy"], posted["/v1/chat/completions"]
+    expected, found = json.loads((FOLDERS["chat"] / "chat.json").read_text())["greedy"], posted["/v1/chat/completions"]
     assert found["choices"][0]["message"]["content"] == expected["text"]
     assert found["usage"]["prompt_tokens"] == expected["usage"]["prompt_tokens"]
 
@@ -285,7 +358,9 @@ def test_the_key_in_the_environment_guards_the_server(client):
 
 @pytest.mark.usefixtures("posted")
 def test_the_metrics_keep_their_names_and_labels(client):
-    samples = [s for family in text_string_to_metric_families(client.get("/metrics").text) for s in family.samples]
+    families = list(text_string_to_metric_families(client.get("/metrics").text))
+    assert "stillframe_rank_memory_bytes" in {family.name for family in families}  # Only a split package has samples.
+    samples = [sample for family in families for sample in family.samples]
     assert {sample.name for sample in samples} >= METRICS.keys()
     for name, labels in METRICS.items():
         for label, values in labels.items():
